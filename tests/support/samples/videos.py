@@ -55,6 +55,28 @@ def write_video(path, kind="mp4", *, codec=None, stamps=range(FRAMES), sound_s=0
     return path
 
 
+def write_anamorphic(path, kind="mp4", *, in_codec=None, in_container=None, codec="libx264", turned=0):
+    """Three frames of 64x48 with a white box in the top left quarter. A pixel's shape may be stated in two places."""
+    pixels, options = np.zeros((48, 64, 3), np.uint8), {"g": "1"} if codec != "libx265" else _OPTIONS[codec]
+    pixels[:24, :32] = 255
+    name, container_options = FORMATS.get(kind, (kind, {}))
+    with av.open(str(path), "w", format=name, options=container_options) as container:
+        video = container.add_stream(codec, rate=FPS, width=64, height=48, options=options)
+        video.codec_context.thread_count = 1
+        video.pix_fmt = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
+        if in_codec:
+            video.codec_context.sample_aspect_ratio = Fraction(in_codec)
+        video.codec_context.open()
+        if in_container:
+            video.codec_context.sample_aspect_ratio = Fraction(in_container)
+        if turned:
+            video.set_display_rotation(turned)
+        for _ in range(3):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(video.encode())
+    return path
+
+
 def middle_of(data, packet):
     """The position of a byte in the middle of a video packet."""
     with av.open(io.BytesIO(data)) as container:

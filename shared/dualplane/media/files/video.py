@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -16,6 +17,7 @@ from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.containers import Readable, layout_of
 from dualplane.media.files.missing_frames import FileEnding, MissingFrames
 from dualplane.media.frames.pictures import Picture
+from dualplane.media.frames.pixel_aspect import PixelAspect
 from dualplane.media.frames.sampling import TimestampNormalizer, TimestampSampler
 from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.headers import MAX_PADDED_PIXELS
@@ -44,6 +46,8 @@ class VideoDecoder:
         # A bare stream has no timestamps to average, but its codec's header may state a rate.
         average = None if stream.start_time is None else stream.average_rate
         self.rate = float(average or stream.guessed_rate or _ASSUMED_FPS)
+        self.aspect = PixelAspect(stream.sample_aspect_ratio)
+        """Of the frame that was last given out."""
         self._format = container.format.name.partition(",")[0]
         has_timestamps = self._format != "avi" and stream.start_time is not None
         self.losses = MissingFrames(1 / self.rate, has_timestamps=has_timestamps)
@@ -185,6 +189,8 @@ class VideoDecoder:
         if timestamp_s is not None:
             self._origin_s, self._shown_s = timestamp_s - offset_s, timestamp_s
         self._is_interlaced = frame.interlaced_frame
+        if frame.key_frame or not self.losses.frames:  # Otherwise the decoder may be ahead, past a change.
+            self.aspect.update(self.stream.codec_context.sample_aspect_ratio)
         if frame.is_corrupt and number:
             self.losses.flaw(number, offset_s)
             if not self._is_framed:
@@ -238,7 +244,7 @@ def video_frames(path: Video) -> Generator[tuple[Callable[[], Picture], float], 
     """As `read_pictures`, but all of them, and each is converted only when it is called for."""
     with _open(path) as decoder:
         for frame, offset_s in decoder.frames():
-            yield functools.partial(_upright, frame, path), offset_s
+            yield functools.partial(_upright, frame, decoder.aspect.ratio, path), offset_s
         if not decoder.losses.frames:
             raise _unreadable(path)
         if report := decoder.losses.report(decoder.ending()):
@@ -281,10 +287,10 @@ def _check_size(width: int, height: int, path: Video) -> None:
         raise InvalidInput(f"{path} has a side of over {MAX_FRAME_SIDE} pixels; save it smaller")
 
 
-def _upright(frame: av.VideoFrame, path: Video) -> Picture:
+def _upright(frame: av.VideoFrame, aspect: Fraction, path: Video) -> Picture:
     _check_size(frame.width, frame.height, path)
     try:
-        return picture_of(frame)
+        return picture_of(frame, aspect)
     except av.FFmpegError:
         raise _unreadable(path) from None
 

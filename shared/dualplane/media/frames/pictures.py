@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from fractions import Fraction
 from typing import NamedTuple
 
 import cv2
@@ -10,6 +11,7 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from dualplane.media.frames.encoded import JPEG_QUALITY, encode_within_limit
+from dualplane.media.frames.pixel_aspect import SQUARE, shown_size
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.media.images.codec import Pixels, Size, resize
 from dualplane.schemas.limits import MAX_FRAME_BYTES
@@ -19,6 +21,7 @@ Thumbnail = NDArray[np.int16]
 
 _THUMBNAIL = FrameSizing(side_px=160)
 _FULL_COLOUR_SIDE = 640
+_MOST_BILINEAR = 2.1  # A shrinking by more skips pixels.
 _MODEL_SIZE_QUALITY = 95  # No later shrinking averages such a JPEG's flaws away.
 
 
@@ -32,7 +35,7 @@ class ColourSpace(NamedTuple):
 
 
 class Picture:
-    """An upright frame."""
+    """An upright frame with square pixels, however it was stored."""
 
     size: Size
 
@@ -63,12 +66,12 @@ class Picture:
 class RgbPicture(Picture):
     """An image, or a video's frame in an unusual format."""
 
-    def __init__(self, pixels: Pixels) -> None:
-        self.size = pixels.shape[1], pixels.shape[0]
-        self._pixels = np.ascontiguousarray(pixels)
+    def __init__(self, pixels: Pixels, turns: int = 0, aspect: Fraction = SQUARE) -> None:
+        self.size = shown_size(pixels.shape[1], pixels.shape[0], aspect, turns)
+        self._pixels = np.ascontiguousarray(np.rot90(pixels, turns))
 
     def pixels(self, size: Size) -> Pixels:
-        return resize(self._pixels, *size)
+        return _scale([self._pixels], *size)
 
     def checksum(self) -> int:
         return zlib.crc32(self._pixels.data)
@@ -77,10 +80,10 @@ class RgbPicture(Picture):
 class YuvPicture(Picture):
     """A video's frame as its decoder left it."""
 
-    def __init__(self, planes: list[Plane], colours: ColourSpace, turns: int = 0) -> None:
+    def __init__(self, planes: list[Plane], colours: ColourSpace, turns: int = 0, aspect: Fraction = SQUARE) -> None:
         """`planes` are Y, U and V, or Y and both others interleaved. `turns` to the left make them upright."""
         height, width = planes[0].shape
-        self.size = (height, width) if turns % 2 else (width, height)
+        self.size = shown_size(width, height, aspect, turns)
         self._halvings = [[plane] for plane in planes]
         """Kept, so that the thumbnail and the JPEG read the full-size planes once between them."""
         self._colours = colours
@@ -118,6 +121,9 @@ def _scale(halvings: list[Plane], width: int, height: int) -> Plane:
             break
         if plane is halvings[-1]:
             halvings.append(np.asarray(cv2.resize(plane, (plane.shape[1] // 2, plane.shape[0] // 2)), np.uint8))
+    # Where pixels are not square, one side has further to go than the other.
+    while (across := plane.shape[1] > _MOST_BILINEAR * width) or plane.shape[0] > _MOST_BILINEAR * height:
+        plane = resize(plane, plane.shape[1] // (2 if across else 1), plane.shape[0] // (1 if across else 2))
     return resize(plane, width, height)
 
 
