@@ -14,6 +14,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.previews import MAX_BOXES, Preview, WatchPreviews
 from dualplane.worker.pipeline import Route
+from dualplane.schemas.wire.results import without_embeddings
 from dualplane.worker.streams.active_stream import ActiveStream, Snapshot
 
 _CORE_SHARE = 0.1
@@ -80,7 +81,7 @@ def _render(snapshot: Snapshot, side_px: int) -> tuple[bytes | None, float]:
             worker=result.worker,
             width=result.width or 1,
             height=result.height or 1,
-            detections=sorted(result.detections, key=lambda each: -each.score)[:MAX_BOXES],
+            detections=without_embeddings(sorted(result.detections, key=lambda each: -each.score)[:MAX_BOXES]),
             classes=result.classes[:1],
             image=thumbnail(snapshot.image, side_px),
         )

@@ -129,21 +129,43 @@ class TenantSpec(Value):
 class ModelStage(Value):
     """The settings of a stage that runs a model of its own on what the stream's model has found."""
 
-    decoder: ClassVar[str]
-    """The decoder that its model must have."""
+    decoders: ClassVar[tuple[str, ...]]
+    """Its model must have one of these."""
     model: PlainName
     labels: tuple[str, ...] = ()
     """Only detections with these labels. By default, all."""
 
 
 class ClassifySettings(ModelStage):
-    """A classifier, which is shown the crop of each detection."""
+    """A classifier, which is shown the crop of each detection. An embedding model works as it does under `embed`."""
 
-    decoder: ClassVar[str] = "classify"
+    decoders: ClassVar[tuple[str, ...]] = ("classify", "embedding")
 
 
-_MODEL_STAGES = ("classify",)
+class EmbedSettings(ModelStage):
+    """An embedding model, which gives each detection an `embedding` of its crop."""
+
+    decoders: ClassVar[tuple[str, ...]] = ("embedding",)
+
+
+_MODEL_STAGES = ("classify", "embed")
 """The fields of `StreamSpec` that hold a `ModelStage`."""
+
+
+class TileSettings(Value):
+    """How a frame is cut into overlapping tiles, in which the model finds what is too small in the whole frame."""
+
+    max_tiles: Annotated[int, Field(ge=2, le=128)] = 32
+    """Tiles grow until so many cover the frame. Each costs one run of the model."""
+    size: Annotated[int, Field(ge=32, le=16384)] | None = None
+    """A tile's least side, in pixels of the frame as it is sent. By default, that of the model's input."""
+    overlap: Annotated[Fraction, Field(le=0.5)] = 0.2
+    """The least share of a tile that its neighbour sees too."""
+    moving: bool = False
+    """Run only the tiles in which something has moved. `motion` turns this on too."""
+
+
+_DEFAULT_TILES = TileSettings()
 
 
 class StreamSpec(SourceOptions):
@@ -166,7 +188,10 @@ class StreamSpec(SourceOptions):
     lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
     thresholds: Annotated[dict[str, Fraction], Field(max_length=1000)] = {}
     """By label, the least score that counts. Other labels have the model's `threshold`."""
+    tiles: bool | TileSettings = False
+    """Also run the model on overlapping parts of each frame, to find small objects."""
     classify: ClassifySettings | None = None
+    embed: EmbedSettings | None = None
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
 
@@ -179,6 +204,10 @@ class StreamSpec(SourceOptions):
     @property
     def tracked(self) -> bool:
         return self.track or bool(self.zones or self.lines)
+
+    @property
+    def tile_settings(self) -> TileSettings | None:
+        return _DEFAULT_TILES if self.tiles is True else self.tiles or None
 
     @property
     def model_stages(self) -> dict[str, ModelStage]:

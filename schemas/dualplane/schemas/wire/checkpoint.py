@@ -2,10 +2,10 @@
 
 from typing import Annotated, ClassVar, Final
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from dualplane.schemas.codec import Message, Value, decode
-from dualplane.schemas.wire.results import Detection, Event, Gap, Result
+from dualplane.schemas.wire.results import Detection, Event, Gap, Result, without_embeddings
 
 MAX_TRACKS: Final = 500
 """A model reports at most 300 detections, which leaves room for lost tracks."""
@@ -96,7 +96,7 @@ class RegionState(Value):
 class Scene(Value):
     """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
 
-    detections: list[Detection]
+    detections: Annotated[list[Detection], AfterValidator(without_embeddings)]
     threshold: float
     width: int | None
     height: int | None

@@ -45,10 +45,17 @@ class Detection(Value):
     track_id: int | None = None
     classes: list[Classification] = []
     """What the stream's `classify` stage made of it."""
+    embedding: list[float] | None = Field(None, exclude_if=operator.not_)
+    """What the stream's embedding model made of its crop. Left out if there is none."""
     outline: tuple[tuple[float, float], ...] = Field((), max_length=MAX_OUTLINE_POINTS, exclude_if=operator.not_)
     """The x and y of each corner of its mask or its rotated box, in the pixels of `box`. Left out if empty."""
     keypoints: tuple[tuple[float, float, float], ...] = Field((), max_length=MAX_KEYPOINTS, exclude_if=operator.not_)
     """The x, y and score of each point of a pose, in the model's order and the pixels of `box`. Left out if empty."""
+
+
+def without_embeddings(detections: list[Detection]) -> list[Detection]:
+    """For checkpoints and previews. An embedding is a hundred times as large as the rest of its detection."""
+    return [each.model_copy(update={"embedding": None}) if each.embedding else each for each in detections]
 
 
 class Event(Value):

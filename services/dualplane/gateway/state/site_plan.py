@@ -104,10 +104,7 @@ def check_references(site: Site, records: Records) -> None:
 
 
 def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
-    for key, stage in spec.model_stages.items():
-        if (decoder := models[stage.model].decoder) not in (None, stage.decoder):
-            message = f"{key} needs a model with the decoder {stage.decoder}, but {stage.model} has {decoder}"
-            raise InvalidInput(f"{message}; use another", ("streams", name, key, "model"))
+    _check_later_models(name, spec, models)
     model = models[spec.model]
     if model.finds is None:
         return
@@ -122,10 +119,25 @@ def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
                 raise InvalidInput(message, ("streams", name, *path, "labels"))
 
 
+def _check_later_models(name: str, spec: StreamSpec, models: Models) -> None:
+    for key, stage in spec.model_stages.items():
+        if (decoder := models[stage.model].decoder) not in (None, *stage.decoders):
+            message = f"{key} needs a model with the decoder {stage.decoders[0]}, but {stage.model} has {decoder}"
+            fix = "use another"
+            if decoder in ("classify", "raw"):
+                fix = "give the model `decoder: embedding` if its output is one, or else " + fix
+            raise InvalidInput(f"{message}; {fix}", ("streams", name, key, "model"))
+    if spec.classify and spec.embed and models[spec.classify.model].decoder == "embedding":
+        message = f"{spec.classify.model} gives embeddings, as the model under embed does, and a detection holds one"
+        raise InvalidInput(f"{message}; remove one, or use a classifier", ("streams", name, "classify", "model"))
+
+
 def _uses_of_detections(spec: StreamSpec) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
     yield from ((("zones", name), zone.labels) for name, zone in spec.zones.items())
     yield from ((("lines", name), line.labels) for name, line in spec.lines.items())
     yield from (((key,), stage.labels) for key, stage in spec.model_stages.items())
+    if spec.tiles:
+        yield ("tiles",), ()
 
 
 def check_room(site: Site, records: Records, *, prune: bool) -> None:

@@ -11,14 +11,21 @@ from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watch
 from dualplane.worker.stages.base import BatchFrame, BatchStage, OrderedFrame, OrderedStage, StagePlan
-from dualplane.worker.stages.classify import ClassifyStage
+from dualplane.worker.stages.classify import CropModelStage
 from dualplane.worker.stages.crop import CropStage
 from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.events import EventsStage
 from dualplane.worker.stages.track import TrackStage
 
-BATCH_STAGES: list[BatchStage] = [DecodeStage(), DetectStage(), CropStage("classify"), ClassifyStage()]
+BATCH_STAGES: list[BatchStage] = [
+    DecodeStage(),
+    DetectStage(),
+    CropStage("classify"),
+    CropModelStage("classify"),
+    CropStage("embed"),
+    CropModelStage("embed"),
+]
 ORDERED_STAGES: list[type[OrderedStage]] = [TrackStage, EventsStage]
 
 

@@ -183,7 +183,7 @@ async def test_a_crop_has_the_detail_that_the_detector_did_not_need(worker, tmp_
 async def test_a_model_that_is_no_classifier_fails_only_the_frames_that_need_it(worker, decoded):
     red, green = square("red"), square("green")
     await worker.run(a=(CLASSIFY | {"classify": {"model": "squares"}}, [red, red]), b=(CLASSIFY, [green]))
-    reason = "classify needs a classifier, but this model's decoder is yolox; use another model"
+    reason = "classify needs the decoder classify, but its model has yolox; use another"
     assert [(each.status, each.reason) for each in worker.of("a")] == [("failed", reason)] * 2
     assert (worker.labels("b"), decoded.count(green)) == (["green"], 1)
 
