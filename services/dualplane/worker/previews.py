@@ -13,8 +13,8 @@ from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.previews import MAX_BOXES, Preview, WatchPreviews
-from dualplane.worker.pipeline import Route
 from dualplane.schemas.wire.results import without_embeddings
+from dualplane.worker.pipeline import Route
 from dualplane.worker.streams.active_stream import ActiveStream, Snapshot
 
 _CORE_SHARE = 0.1
