@@ -14,7 +14,7 @@ from dualplane.schemas.codec import Message
 from dualplane.schemas.control import checkup, outputs
 from dualplane.schemas.control import messages as control
 from dualplane.schemas.records.cluster import RECORDS
-from dualplane.schemas.site.spec import Site
+from dualplane.schemas.site.templates import SiteDocument
 from dualplane.schemas.wire import batches, checkpoint, frames, previews, results
 
 FOLDER = Path(__file__).parent.parent / "schemas" / "generated"
@@ -78,7 +78,7 @@ def asyncapi() -> dict[str, Any]:
 
 def documents() -> dict[str, str]:
     contents = {
-        "site.schema.json": DIALECT | Site.model_json_schema(),
+        "site.schema.json": DIALECT | SiteDocument.model_json_schema(),
         "result.schema.json": DIALECT | results.Result.model_json_schema(),
         "records.schema.json": DIALECT | {"$defs": definitions(list(RECORDS), "#/$defs/")},
         "asyncapi.json": asyncapi(),

@@ -13,12 +13,13 @@ from dualplane.schemas.names import checked, scoped_name, tenant_of
 from dualplane.schemas.site.error_messages import shorten, validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.site.templates import Fields, StreamEntry, Templates
 
-_FIELDS = {key: FieldType(field.annotation) for key, field in StreamSpec.model_fields.items()}
+_FIELDS = {key: FieldType(field.annotation) for key, field in StreamEntry.model_fields.items()}
 COLUMNS = ("name", "tenant", *(key for key, wanted in _FIELDS.items() if wanted.scalars), "password_env")
 
 # By a heading's letters and digits.
-_KEYS = {key.replace("_", ""): key for key in (*COLUMNS, *_FIELDS)} | {"url": "source"}
+_KEYS = {key.replace("_", ""): key for key in (*COLUMNS, *_FIELDS)} | {"url": "source", "templates": "template"}
 # Likely, but not certain enough to act on.
 _HINTS = {
     "name": ("camera", "stream", "id"),
@@ -41,10 +42,12 @@ class CameraList:
     streams: dict[str, StreamSpec] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)
     """`FILE:LINE` of each stream."""
+    written: dict[str, Fields] = field(default_factory=dict, repr=False)
+    """What each row sets itself."""
     warnings: list[str] = field(default_factory=list)
 
 
-def parse_cameras(data: bytes, filename: str) -> CameraList:
+def parse_cameras(data: bytes, filename: str, templates: Templates | None = None) -> CameraList:
     if len(data) > MAX_SITE_BYTES:
         raise TooLarge(f"{filename}:1: the file has over {MAX_SITE_BYTES // MIB} MiB; remove what is not a camera")
     cameras, line = CameraList(), 1
@@ -61,7 +64,8 @@ def parse_cameras(data: bytes, filename: str) -> CameraList:
                 name = _name(values)
                 if name in cameras.streams:
                     raise InvalidInput(f"{name} is already at {cameras.places[name]}; remove or rename one")
-                cameras.streams[name], cameras.places[name] = _stream(values), f"{filename}:{line}"
+                cameras.written[name], cameras.places[name] = _fields(values), f"{filename}:{line}"
+                cameras.streams[name] = _stream(cameras.written[name], templates or Templates())
                 cameras.warnings += [f"{filename}:{line}: {warning}" for warning in _password_warnings(values)]
     except InvalidInput as error:
         line = error.line if isinstance(error, LineError) else line
@@ -90,9 +94,10 @@ def _columns(header: Row) -> dict[int, str]:
         if index not in columns and (meant := _near_miss(heading)) and meant not in columns.values():
             fix = f"did you mean {meant!r}? If not, start it with 'note'"
             raise InvalidInput(f"unknown column {shorten(heading.strip())!r}; {fix}")
-    for key in ("name", "model"):
-        if key not in columns.values():
-            raise InvalidInput(f"there is no column {key!r}; add it")
+    if "name" not in columns.values():
+        raise InvalidInput("there is no column 'name'; add it")
+    if not {"model", "template"} & set(columns.values()):
+        raise InvalidInput("there is no column 'model'; add it, or a column 'template'")
     return columns
 
 
@@ -148,18 +153,25 @@ def _name(values: dict[str, str]) -> str:
     return name
 
 
-def _stream(values: dict[str, str]) -> StreamSpec:
-    if "model" not in values:
-        raise InvalidInput("the model is empty; fill it in, or remove the row if it is not a camera")
+def _fields(values: dict[str, str]) -> Fields:
     fields = {key: _typed(key, text) for key, text in values.items() if key in _FIELDS}
     if "password_env" in values:
         if "password" in values:
             raise InvalidInput("both password and password_env are filled in; empty one")
         fields["password"] = {"env": values["password_env"]}
+    return fields
+
+
+def _stream(own: Fields, templates: Templates) -> StreamSpec:
+    fields = templates.fill_in(own)
+    if not fields.get("model"):
+        if "template" in own:
+            raise InvalidInput("neither the row nor its template has a model; give one of them a model")
+        raise InvalidInput("the model is empty; fill it in, name a template, or remove the row if it is not a camera")
     try:
-        return validate(StreamSpec, fields)
+        return validate(StreamEntry, fields).spec()
     except InvalidInput as error:
-        if error.path[:1] == ("password",) and "password_env" in values:
+        if error.path[:1] == ("password",) and isinstance(own.get("password"), dict):
             raise InvalidInput("password_env is not a variable's name; write one such as DOCK_PASSWORD") from None
         raise
 
@@ -167,7 +179,11 @@ def _stream(values: dict[str, str]) -> StreamSpec:
 def _typed(key: str, text: str) -> object:
     types = _FIELDS[key].scalars
     if key not in COLUMNS:
-        raise InvalidInput(f"{key} cannot be set in the list; move this stream to the site file")
+        raise InvalidInput(f"{key} cannot be set in a cell; use a template of the site file, and a column 'template'")
+    if key == "template":
+        if "://" in text:
+            raise InvalidInput("the template is a URL; check that the cells are under the right headings")
+        return re.findall(r"[^\s,;+|\[\]]+", text)
     if str in types:
         return text
     text = unicodedata.normalize("NFKC", text)

@@ -17,6 +17,7 @@ from dualplane.schemas.site.camera_list import CameraList
 from dualplane.schemas.site.error_messages import advice_for, is_secret, shorten, subject, validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import Site
+from dualplane.schemas.site.templates import Fields, SiteDocument, Templates
 from dualplane.schemas.text_files import read_lines
 
 E = TypeVar("E", bound=DualplaneError)
@@ -55,12 +56,24 @@ class SiteFile:
     lines: abc.Mapping[KeyPath, int]
     listed: abc.Mapping[str, str] = field(default_factory=dict)
     """`FILE:LINE` of each stream that came from the camera list."""
+    templates: Templates = field(default_factory=Templates)
+    written: abc.Mapping[str, Fields] = field(default_factory=dict, repr=False)
+    """What each stream sets itself, without its templates."""
 
     def locate(self, error: E) -> E:
         """The same error, led by the line of its path. One without a path is not about this file."""
         if not error.path:
             return error
-        return type(error)(f"{self._place(error.path)}: {error}", error.path)
+        place = self._place(error.path)
+        if template := self.template_of(error.path):
+            line = _nearest_line(("templates", template, *error.path[2:]), self.lines)
+            place += f": in its template {template}, at {self.filename}:{line}"
+        return type(error)(f"{place}: {error}", error.path)
+
+    def template_of(self, path: KeyPath) -> str | None:
+        """The template from which a stream has the setting at this path, if from any."""
+        is_setting = len(path) > 2 and path[0] == "streams"
+        return self.templates.origin(self.written.get(path[1], {}), path[2:]) if is_setting else None
 
     def with_cameras(self, cameras: CameraList) -> "SiteFile":
         for name, place in cameras.places.items():
@@ -68,7 +81,7 @@ class SiteFile:
                 other = self._place(("streams", name))
                 raise InvalidInput(f"{place}: {name} is also at {other}; remove or rename one", ("streams", name))
         site = self.site.model_copy(update={"streams": self.site.streams | cameras.streams, "cameras": None})
-        return replace(self, site=site, listed=cameras.places)
+        return replace(self, site=site, listed=cameras.places, written={**self.written, **cameras.written})
 
     def _place(self, path: KeyPath) -> str:
         if len(path) > 1 and path[0] == "streams" and path[1] in self.listed:
@@ -81,7 +94,7 @@ def parse_site(data: bytes, filename: str) -> SiteFile:
         raise TooLarge(f"{filename}:1: the file has over {MAX_SITE_BYTES // MIB} MiB; split it into several")
     reader = _SiteReader()
     try:
-        return SiteFile(reader.read(data), filename, reader.lines)
+        return SiteFile(reader.read(data), filename, reader.lines, templates=reader.templates, written=reader.streams)
     except InvalidInput as error:
         line = error.line if isinstance(error, LineError) else _nearest_line(error.path, reader.lines)
         raise InvalidInput(f"{filename}:{line}: {without_secrets(error)}", error.path) from None
@@ -97,6 +110,9 @@ class _SiteReader:
 
     def __init__(self) -> None:
         self.lines: dict[KeyPath, int] = {}
+        self.templates = Templates()
+        self.streams: dict[str, Fields] = {}
+        """As they are written."""
         self._text: list[str] = []
         self._expanded_bytes = 0
 
@@ -105,7 +121,13 @@ class _SiteReader:
         self._text = [_QUOTED_OR_NO_BREAK_SPACE.sub(lambda m: m[1] or " ", line).rstrip() for line in read_lines(data)]
         root = _only_document(self._text)
         self.lines[()] = _line_of(root)
-        site = validate(Site, self._value(root, FieldType(Site), ()))
+        fields = self._value(root, FieldType(SiteDocument), ())
+        assert isinstance(fields, dict)
+        # First, so that a template's mistake is reported on its own line, and not on that of a stream.
+        validate(SiteDocument, {key: value for key, value in fields.items() if key != "streams"})
+        self.templates, self.streams = Templates(fields.pop("templates", {})), fields.get("streams", {})
+        streams = {name: self.templates.fill_in(own, ("streams", name)) for name, own in self.streams.items()}
+        site = validate(SiteDocument, fields | {"streams": streams}).site()
         if "version" not in site.model_fields_set:
             raise InvalidInput(f"version is missing; start the file with 'version: {_VERSION}'")
         return site

@@ -73,7 +73,7 @@ def test_what_is_ignored_or_doubtful_is_said():
         ("deadline", "Deadline (ms)", 1, "did you mean 'deadline'?"),
         ("track", "source", 1, "two columns give the source"),
         ("model", "floor", 1, "there is no column 'model'"),
-        ("track", "zones", 2, "move this stream to the site file"),
+        ("track", "zones", 2, "use a template of the site file"),
         (SAMPLE.splitlines()[0], "", 1, "there is no header"),
         ("name", "PK\x03\x04", 1, "save it as CSV"),
         ("7.5", "7,5", 2, "9 cells, not 8"),

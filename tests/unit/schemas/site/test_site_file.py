@@ -13,6 +13,7 @@ from dualplane.schemas.site.error_messages import validate
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.site_file import parse_site
 from dualplane.schemas.site.spec import Site, StreamSpec, TenantSpec
+from dualplane.schemas.site.templates import SiteDocument
 
 SAMPLE = """\
 version: 1
@@ -188,7 +189,7 @@ class Camera(Value):
     delivery: StreamSpec.model_fields["delivery"].annotation = "live"
 
 
-class SiteWithCamera(Site):
+class SiteWithCamera(SiteDocument):
     camera: Camera = Camera()
 
 
@@ -210,7 +211,7 @@ class SiteWithCamera(Site):
     ],
 )
 def test_a_password_is_never_shown(monkeypatch, text):
-    monkeypatch.setattr(site_file, "Site", SiteWithCamera)
+    monkeypatch.setattr(site_file, "SiteDocument", SiteWithCamera)
     message = mistake(f"version: 1\ncamera:\n  {text}\n")
     assert message.startswith("site.yaml:3: ")
     assert "hunter2" not in message
