@@ -47,8 +47,8 @@ class RecordingReader:
         self._encoder = FrameEncoder(FrameSizing(), None)
 
     def read(self, options: SourceOptions, sampling: Sampling, sizing: FrameSizing) -> SampledFrame:
-        if self._encoder.motion != options.motion_options:
-            self._encoder = FrameEncoder(sizing, options.motion_options)
+        if (self._encoder.motion, self._encoder.masks) != (options.motion_options, options.motion_masks):
+            self._encoder = FrameEncoder(sizing, options.motion_options, options.motion_masks)
         self._encoder.sizing = sizing
         if frame := self._next or self._seek():
             as_it_is = frame.file and not (options.max_side or options.motion)  # The worker shrinks it for less.
@@ -63,7 +63,7 @@ class RecordingReader:
         if finished := self._next is None and not sampling.loop:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
-            self._gate, self._encoder = None, FrameEncoder(sizing, self._encoder.motion)
+            self._gate, self._encoder = None, FrameEncoder(sizing, self._encoder.motion, self._encoder.masks)
         return SampledFrame(
             encoded, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
         )

@@ -177,7 +177,7 @@ class BatchExecutor:
             detections = DetectionArrays.of(detections).scaled(width / fields["width"], height / fields["height"])
         to_track = None
         if data.plan.spec.tracked:
-            to_track = TrackerInput(DetectionArrays.of(detections), data.plan.model.record.options.threshold)
+            to_track = TrackerInput(DetectionArrays.of(detections), data.plan.threshold)
         fields.update(width=width, height=height, detections=[] if to_track else list(detections), meta=data.meta)
         self.finish(frame, data.plan, OK, timings=timings, device=device, **fields)
         frame.delivery.to_track = to_track

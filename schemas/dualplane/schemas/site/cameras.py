@@ -12,6 +12,8 @@ from dualplane.schemas.units import Fraction, Seconds
 
 CameraState = Literal["connecting", "online", "silent", "frozen", "unauthorized", "unreachable", "unreadable"]
 DecodeOn = Literal["auto", "cpu", "cuda", "qsv"]
+Polygon = tuple[tuple[float, ...], ...]
+"""Corners, from 0, 0 at the top left to 1, 1."""
 
 CAMERA_MAX_SIDE = 1280
 _SCHEMES = ("rtsp", "rtsps", "http", "https")
@@ -55,6 +57,11 @@ class SourceOptions(Value):
     @property
     def motion_options(self) -> MotionOptions | None:
         return MotionOptions() if self.motion is True else self.motion or None
+
+    @property
+    def motion_masks(self) -> tuple[Polygon, ...]:
+        """Where motion does not count. Only a stream has masks."""
+        return ()
 
     @model_validator(mode="after")
     def _can_use_hardware(self) -> Self:

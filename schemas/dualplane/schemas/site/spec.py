@@ -1,14 +1,15 @@
 """What the operator wants: the contents of a site file."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import PlainName, ScopedName
-from dualplane.schemas.site.cameras import SourceOptions
+from dualplane.schemas.site.cameras import Polygon, SourceOptions
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
 from dualplane.schemas.units import Bytes, BytesPerSecond, Fraction, Seconds
@@ -19,6 +20,8 @@ Deadline = Annotated[Seconds, Field(le=60)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 
 MAX_ZONES = 32
+OTHER_LABELS = "*"
+"""In a setting by label, the key for all the labels that it does not name."""
 _DEFAULT_SOURCE_FPS = 5.0
 
 
@@ -33,7 +36,7 @@ Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
 
 
 class RegionSpec(Value):
-    """What zones and lines have in common."""
+    """What zones, lines and masks have in common."""
 
     labels: tuple[str, ...] = ()
     """Only these count. By default, all do."""
@@ -41,19 +44,47 @@ class RegionSpec(Value):
     """The point of a box that says where its object is. `bottom` is where a person or a car stands."""
 
 
-class ZoneSpec(RegionSpec):
-    """An area where objects give `enter`, `dwell` and `leave` events. Points go from 0, 0 at the top left to 1, 1."""
+class PolygonSpec(RegionSpec):
+    """What zones and masks have in common."""
 
     points: Annotated[tuple[Point, ...], Field(min_length=3, max_length=64)]
     """The polygon's corners, in order."""
-    dwell: Seconds | None = None
-    """An object that stays so long gives one `dwell` event."""
 
     @model_validator(mode="after")
     def _has_area(self) -> Self:
         (x0, y0), *others = self.points
         if all((ax - x0) * (by - y0) == (ay - y0) * (bx - x0) for ax, ay in others for bx, by in others):
             raise ValueError("the points lie on one line; give a polygon's corners")
+        return self
+
+
+class ZoneSpec(PolygonSpec):
+    """An area where objects give `enter`, `dwell` and `leave` events. Points go from 0, 0 at the top left to 1, 1."""
+
+    dwell: Seconds | None = None
+    """An object that stays so long gives one `dwell` event."""
+
+
+class MaskSpec(PolygonSpec):
+    """An area that is hidden from detections and from the motion gate. Points go from 0, 0 at the top left to 1, 1."""
+
+    labels: tuple[str, ...] = ()
+    """Only these are hidden, and motion in the area still counts. By default, all are."""
+    only: Literal["detections", "motion"] | None = None
+    """Hide only the objects in the area, or only its motion. By default, both."""
+
+    @property
+    def hides_detections(self) -> bool:
+        return self.only != "motion"
+
+    @property
+    def hides_motion(self) -> bool:
+        return self.only != "detections" and not self.labels
+
+    @model_validator(mode="after")
+    def _hides_something(self) -> Self:
+        if self.only == "motion" and self.labels:
+            raise ValueError("motion has no label; remove either labels or `only: motion`")
         return self
 
 
@@ -68,6 +99,32 @@ class LineSpec(RegionSpec):
         if self.points[0] == self.points[1]:
             raise ValueError("the two ends are the same point; move one")
         return self
+
+
+def _not_pixels(value: object) -> object:
+    if re.fullmatch(r"([2-9]|[1-9]\d+)(\.\d*)?\s*(px)?", str(value)):
+        raise ValueError("an area is a share of the picture, not pixels; divide by its width and height, or write 2%")
+    return value
+
+
+_Area = Annotated[Fraction, Field(gt=0), BeforeValidator(_not_pixels, json_schema_input_type=float | str)]
+
+AreaLimit = Annotated[
+    Annotated[_Area, Tag("all")] | Annotated[dict[str, _Area], Field(max_length=1000), Tag("by label")],
+    Discriminator(lambda value: "by label" if isinstance(value, dict) else "all"),
+]
+"""A share of the picture's area, for all labels or by label."""
+
+
+def for_label(limit: float | Mapping[str, float] | None, label: str, otherwise: float) -> float:
+    if isinstance(limit, Mapping):
+        return limit.get(label, limit.get(OTHER_LABELS, otherwise))
+    return otherwise if limit is None else limit
+
+
+def labels_of(limit: float | Mapping[str, float] | None) -> tuple[str, ...]:
+    """Those that a setting by label names."""
+    return tuple(label for label in limit if label != OTHER_LABELS) if isinstance(limit, Mapping) else ()
 
 
 def _device_type(text: str) -> str:
@@ -186,8 +243,13 @@ class StreamSpec(SourceOptions):
     """Give each detection a `track_id` that follows the object from frame to frame."""
     zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=MAX_ZONES)] = {}
     lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
+    masks: Annotated[dict[PlainName, MaskSpec], Field(max_length=32)] = {}
+    min_area: AreaLimit | None = None
+    """A box that covers less of the picture is left out. One share, such as 0.5%, or one by label."""
+    max_area: AreaLimit | None = None
+    """A box that covers more of the picture is left out."""
     thresholds: Annotated[dict[str, Fraction], Field(max_length=1000)] = {}
-    """By label, the least score that counts. Other labels have the model's `threshold`."""
+    """By label, the least score that counts. Other labels have that of `*`, or the model's."""
     tiles: bool | TileSettings = False
     """Also run the model on overlapping parts of each frame, to find small objects."""
     classify: ClassifySettings | None = None
@@ -210,6 +272,14 @@ class StreamSpec(SourceOptions):
         return _DEFAULT_TILES if self.tiles is True else self.tiles or None
 
     @property
+    def detection_masks(self) -> dict[str, MaskSpec]:
+        return {name: mask for name, mask in self.masks.items() if mask.hides_detections}
+
+    @property
+    def motion_masks(self) -> tuple[Polygon, ...]:
+        return tuple(mask.points for mask in self.masks.values() if mask.hides_motion and self.motion)
+
+    @property
     def model_stages(self) -> dict[str, ModelStage]:
         return {key: stage for key in _MODEL_STAGES if (stage := getattr(self, key))}
 
@@ -220,6 +290,16 @@ class StreamSpec(SourceOptions):
     @property
     def loops(self) -> bool:
         return self.delivery == "live" if self.loop is None else self.loop
+
+    @model_validator(mode="after")
+    def _some_area_is_allowed(self) -> Self:
+        for label in (*labels_of(self.min_area), *labels_of(self.max_area), OTHER_LABELS):
+            least, most = for_label(self.min_area, label, 0.0), for_label(self.max_area, label, 1.0)
+            if least >= most:
+                what = "object" if label == OTHER_LABELS else label
+                limits = f"from {100 * least:g}% to {100 * most:g}% of the picture"
+                raise ValueError(f"no {what} can cover {limits}; lower min_area, or raise max_area")
+        return self
 
 
 class SubscriptionSpec(Value):

@@ -9,6 +9,7 @@ from dualplane.gateway.fixes import delete_command
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.streams.masks import check_masks
 from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.api.bodies import Change
@@ -27,7 +28,7 @@ from dualplane.schemas.records.jobs import ImageRecord
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.secrets import unresolved
-from dualplane.schemas.site.spec import MAX_ZONES, Site, StreamSpec, TenantSpec, ZoneSpec
+from dualplane.schemas.site.spec import MAX_ZONES, Site, StreamSpec, TenantSpec, ZoneSpec, labels_of
 
 # Each may refer to those before it.
 _KINDS: tuple[type[DesiredRecord], ...] = (
@@ -38,6 +39,7 @@ _KINDS: tuple[type[DesiredRecord], ...] = (
     OutputRecord,
     StreamRecord,
 )
+_BY_LABEL = ("thresholds", "min_area", "max_area")
 Models = Mapping[str, ModelRecord]
 
 
@@ -106,6 +108,7 @@ def check_references(site: Site, records: Records) -> None:
 def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
     _check_later_models(name, spec, models)
     model = models[spec.model]
+    check_masks(spec, model.finds, ("streams", name))
     if model.finds is None:
         return
     for path, labels in _uses_of_detections(spec):
@@ -116,7 +119,7 @@ def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
                 is_unnamed = all(each.isdigit() for each in model.finds) and not label.isdigit()
                 fix = "give the model `labels`, such as coco" if is_unnamed else suggest(label, model.finds)
                 message = f"model {model.name} has no label {label!r}; {fix}"
-                raise InvalidInput(message, ("streams", name, *path, "labels"))
+                raise InvalidInput(message, ("streams", name, *path, label if path[0] in _BY_LABEL else "labels"))
 
 
 def _check_later_models(name: str, spec: StreamSpec, models: Models) -> None:
@@ -135,6 +138,10 @@ def _check_later_models(name: str, spec: StreamSpec, models: Models) -> None:
 def _uses_of_detections(spec: StreamSpec) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
     yield from ((("zones", name), zone.labels) for name, zone in spec.zones.items())
     yield from ((("lines", name), line.labels) for name, line in spec.lines.items())
+    for name, mask in spec.detection_masks.items():
+        if not (spec.motion and mask.hides_motion):  # Which is of use with any model.
+            yield ("masks", name), mask.labels
+    yield from (((key,), labels_of(setting)) for key in _BY_LABEL if (setting := getattr(spec, key)))
     yield from (((key,), stage.labels) for key, stage in spec.model_stages.items())
     if spec.tiles:
         yield ("tiles",), ()

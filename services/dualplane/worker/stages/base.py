@@ -10,10 +10,12 @@ from pydantic import JsonValue
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
 from dualplane.inference.model import DecodedBatch
 from dualplane.media.images.codec import DecodedImage
-from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.site.spec import OTHER_LABELS, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import Detection, Result
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.preprocessing import ResizedImage
+from dualplane.vision.tracking.tracker import WEAK_SCORE
 from dualplane.worker.models.registry import LoadedModel, Replica
 
 
@@ -31,6 +33,22 @@ class StagePlan(NamedTuple):
         later = (model for model in self.stages.values() if model is not self.model)
         return max((each.model.max_batch for model in later for each in model.replicas.values()), default=1)
 
+    @property
+    def threshold(self) -> float:
+        """For the labels that `spec.thresholds` does not name."""
+        return self.spec.thresholds.get(OTHER_LABELS, self.model.record.options.threshold)
+
+    @property
+    def least_score(self) -> float:
+        """The model need not report anything lower for this stream."""
+        return min(self.threshold, WEAK_SCORE if self.spec.tracked else 1.0, *self.spec.thresholds.values())
+
+    def kept(self, detections: Sequence[Detection]) -> DetectionArrays:
+        """What this stream wants of them: those that reach its thresholds and, if it is tracked, the weak ones."""
+        found, most = DetectionArrays.of(detections), WEAK_SCORE if self.spec.tracked else 1.0
+        by_label = {label: min(score, most) for label, score in self.spec.thresholds.items()}
+        return found.select(found.reaching(min(self.threshold, most), by_label))
+
 
 @dataclass(eq=False, slots=True)
 class BatchFrame:
@@ -46,7 +64,7 @@ class BatchFrame:
     position: int = 0
     """In `batch`."""
     detections: Sequence[Detection] = ()
-    """In pixels of the image. A tracked stream's include weak ones, below its model's threshold."""
+    """In pixels of the image. A tracked stream's include weak ones, below its thresholds."""
     crops: dict[int, DecodedImage | ResizedImage] = field(default_factory=dict)
     """By position in `detections`."""
     meta: dict[str, JsonValue] = field(default_factory=dict)

@@ -36,7 +36,8 @@ class CropStage(BatchStage):
 
     def _chosen(self, frame: BatchFrame) -> dict[int, Box]:
         """By position in the frame's detections."""
-        labels, threshold = frame.plan.spec.model_stages[self.setting].labels, frame.plan.model.record.options.threshold
-        found = DetectionArrays.of(frame.detections)
-        wanted = [n for n in found.reaching(threshold) if not labels or found.labels[n] in labels]
+        plan, found = frame.plan, DetectionArrays.of(frame.detections)
+        labels = plan.spec.model_stages[self.setting].labels
+        strong = found.reaching(plan.threshold, plan.spec.thresholds)
+        wanted = [n for n in strong if not labels or found.labels[n] in labels]
         return {n: tuple(found.boxes[n].tolist()) for n in sorted(wanted, key=lambda n: -found.scores[n])[:MAX_CROPS]}

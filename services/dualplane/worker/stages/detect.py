@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from dualplane.vision.detections import DetectionArrays
-from dualplane.vision.tracking.tracker import WEAK_SCORE
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
 
@@ -14,13 +12,10 @@ class DetectStage(BatchStage):
     name = "detect"
 
     def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
-        batch, threshold = frames[0].batch, replica.record.options.threshold
+        batch = frames[0].batch
         assert batch is not None
-        found = replica.model.infer(batch, WEAK_SCORE if any(each.plan.spec.tracked for each in frames) else None)
+        found = replica.model.infer(batch, min(each.plan.least_score for each in frames))
         for frame in frames:
             prediction = found[frame.position]
             frame.fields.update(vars(prediction))
-            frame.detections = prediction.detections
-            if prediction.detections and not frame.plan.spec.tracked:
-                arrays = DetectionArrays.of(prediction.detections)
-                frame.detections = arrays.select(arrays.reaching(threshold))
+            frame.detections = prediction.detections and frame.plan.kept(prediction.detections)

@@ -16,11 +16,13 @@ from dualplane.worker.stages.crop import CropStage
 from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.events import EventsStage
+from dualplane.worker.stages.filter import FilterStage
 from dualplane.worker.stages.track import TrackStage
 
 BATCH_STAGES: list[BatchStage] = [
     DecodeStage(),
     DetectStage(),
+    FilterStage(),
     CropStage("classify"),
     CropModelStage("classify"),
     CropStage("embed"),

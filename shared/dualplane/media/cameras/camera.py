@@ -152,6 +152,11 @@ def _connects_alike(one: SourceOptions, other: SourceOptions) -> bool:
     return all(getattr(one, key) == getattr(other, key) for key in _CONNECTION_FIELDS)
 
 
+def _config_of(options: SourceOptions, fps: float | None) -> ReaderConfig:
+    """Only what the reader uses of a stream's settings, so that an edit of the others keeps the connection."""
+    return ReaderConfig(options=SourceOptions(**dict(options)), fps=fps, motion_masks=options.motion_masks)
+
+
 def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
     """Jittered, so that cameras that a switch took down together do not all come back at once."""
     most_s = _MOST_LOGIN_PAUSE_S if state == "unauthorized" else _MOST_PAUSE_S
@@ -219,7 +224,7 @@ class Camera:
         """Its reader is too slow for it."""
         self.buffer = buffer
         self._launcher = launcher
-        self._config = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
+        self._config = _config_of(options, fps)
         self._on_change = on_change
         self._worked_with: SourceOptions | None = None
         self._arrived = asyncio.Event()
@@ -235,7 +240,7 @@ class Camera:
 
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
-        before, self._config = self._config, ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
+        before, self._config = self._config, _config_of(options, fps)
         if self._config != before and self._connection and not self._connection.expired():
             self._connection.reschedule(0)
 

@@ -6,7 +6,7 @@ from pydantic import Field, StrictBytes
 
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, encode
-from dualplane.schemas.site.cameras import CameraState, SourceOptions
+from dualplane.schemas.site.cameras import CameraState, Polygon, SourceOptions
 
 LENGTH_BYTES = 4
 
@@ -18,6 +18,7 @@ class ReaderConfig(Message):
     options: SourceOptions
     fps: float | None = None
     """Without it, every frame is taken."""
+    motion_masks: tuple[Polygon, ...] = ()
     frozen: bool = False
     """The camera was frozen, and connecting again is no proof that this is over."""
     sizing: FrameSizing | None = None

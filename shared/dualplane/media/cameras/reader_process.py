@@ -71,7 +71,7 @@ class _CameraReader:
         self._lock = threading.RLock()
         self._sampler = ArrivalSampler(config.fps)
         sizing = config.sizing or FrameSizing(side_px=config.options.max_side or CAMERA_MAX_SIDE)
-        self._encoder = FrameEncoder(sizing, config.options.motion_options)
+        self._encoder = FrameEncoder(sizing, config.options.motion_options, config.motion_masks)
         self._packets: PacketQueue | None = None
         self._freeze_detector = FreezeDetector(frozen=config.frozen)
         self._frozen: str | None = None

@@ -9,16 +9,17 @@ from dualplane.media.frames.pictures import Picture, RgbPicture
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.limits import MAX_FRAME_BYTES
-from dualplane.schemas.site.cameras import MotionOptions
+from dualplane.schemas.site.cameras import MotionOptions, Polygon
 
 
 class FrameEncoder:
     """Applies one source's sizing and motion gate to its frames."""
 
-    def __init__(self, sizing: FrameSizing, motion: MotionOptions | None) -> None:
+    def __init__(self, sizing: FrameSizing, motion: MotionOptions | None, masks: tuple[Polygon, ...] = ()) -> None:
         self.sizing = sizing
         self.motion = motion
-        self.gate = MotionGate(motion) if motion else None
+        self.masks = masks
+        self.gate = MotionGate(motion, masks) if motion else None
 
     def encode(self, picture: Picture, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
         """The camera's own encoding is kept where it will do, which saves time and quality."""

@@ -1,13 +1,15 @@
 """Decides from thumbnails which frames are worth running. Pure."""
 
+import functools
 from enum import Enum, auto
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from dualplane.media.frames.pictures import Thumbnail
 from dualplane.schemas.records.bookmarks import GateTimes
-from dualplane.schemas.site.cameras import MotionOptions
+from dualplane.schemas.site.cameras import MotionOptions, Polygon
 
 _HOLD_FRAMES = 3  # Trackers and zones need to see an object at rest, or gone, for a few frames.
 _IN_PLACE_S = 0.99  # A second, less what a frame's time may be early by.
@@ -17,6 +19,7 @@ _NEIGHBOURHOOD = (21, 21)
 _MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
 _MOST_UNEXPLAINED = 0.1  # Of what has changed, since all of a small or faint object is little.
 _ONE_PIXEL_AROUND = np.ones((3, 3), np.uint8)
+_FRACTION_BITS = 4
 
 
 class _Change(Enum):
@@ -33,7 +36,8 @@ class MotionGate:
     It compares with the last frame that had motion or was rechecked, so that a slow creep adds up.
     """
 
-    def __init__(self, options: MotionOptions) -> None:
+    def __init__(self, options: MotionOptions, masks: tuple[Polygon, ...] = ()) -> None:
+        self._masks = masks
         self._recheck_s = options.recheck
         insensitivity = 1 - 2 * options.sensitivity
         self._least_contrast = 12 * 2.5**insensitivity
@@ -72,19 +76,48 @@ class MotionGate:
     def _change(self, small: Thumbnail) -> _Change:
         if (reference := self._reference) is None or reference.shape != small.shape:
             return _Change.MOTION
+        if (visible := visible_pixels(self._masks, small.shape[:2])) is not None:
+            small = np.where(visible[..., None], small, reference)  # A copy: others need the whole thumbnail.
         difference = small - reference
-        # Light changes a whole neighbourhood alike, and an object has edges.
-        light = cv2.blur(difference, _NEIGHBOURHOOD)
+        light = _light(difference, visible)
         change = cv2.absdiff(difference, light)
         if change.max() > self._least_contrast:
-            noise = min(_NOISE_FACTOR * float(np.median(change[::4, ::4])), _MOST_NOISE)
+            sample = change[::4, ::4] if visible is None else change[visible][::7]
+            noise = min(_NOISE_FACTOR * float(np.median(sample)), _MOST_NOISE)
             contrast = int(max(self._least_contrast, noise))
             least = self._least_share * small[..., 0].size
             if (changed := _count_pixels(change > contrast)) > least:
                 relit = np.asarray(small - light, np.int16)
                 unexplained = _count_pixels(_is_new(relit, reference, contrast) | _is_new(reference, relit, contrast))
                 return _Change.MOTION if unexplained > min(least, _MOST_UNEXPLAINED * changed) else _Change.IN_PLACE
-        return _Change.LIGHT if abs(sum(cv2.mean(difference)) / 3) > _LIGHTING_STEP else _Change.NONE
+        step = sum(cv2.mean(difference, None if visible is None else visible.view(np.uint8))) / 3
+        return _Change.LIGHT if abs(step) > _LIGHTING_STEP else _Change.NONE
+
+
+@functools.lru_cache(maxsize=256)
+def visible_pixels(masks: tuple[Polygon, ...], shape: tuple[int, int]) -> NDArray[np.bool_] | None:
+    """Which pixels of a thumbnail of this height and width show nothing of what the masks hide.
+
+    None stands for all. That is also the answer if none would be left, since a blind gate would miss everything.
+    """
+    if not masks:
+        return None
+    hidden = np.zeros(shape, np.uint8)
+    for mask in masks:  # One by one, or those that overlap would cancel out.
+        corners = (np.array(mask) * shape[::-1] - 0.5) * 2**_FRACTION_BITS
+        cv2.fillPoly(hidden, [corners.round().astype(np.int32)], (1,), shift=_FRACTION_BITS)
+    visible = np.asarray(cv2.dilate(hidden, _ONE_PIXEL_AROUND) == 0)  # A thumbnail is blurred by that much.
+    return visible if visible.any() else None
+
+
+def _light(difference: Thumbnail, visible: NDArray[np.bool_] | None) -> np.ndarray:
+    """What of the difference is lighting. Light changes a whole neighbourhood alike, and an object has edges."""
+    if visible is None:
+        return cv2.blur(difference, _NEIGHBOURHOOD)
+    # The mean of only what is visible, or a change of light would give the mask itself an edge.
+    seen = cv2.blur(visible.astype(np.float32), _NEIGHBOURHOOD)
+    weight = np.divide(1, seen, out=np.zeros_like(seen), where=visible)
+    return np.asarray(np.rint(cv2.blur(difference.astype(np.float32), _NEIGHBOURHOOD) * weight[..., None]), np.int16)
 
 
 def _is_new(small: Thumbnail, other: Thumbnail, contrast: int) -> np.ndarray:
