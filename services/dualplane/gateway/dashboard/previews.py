@@ -107,7 +107,7 @@ class PreviewService:
         """The length of a JSON header, the header, and the JPEG: one message, so boxes never meet another frame."""
         if (record := self._records.of(StreamRecord).get(preview.stream)) is None:
             return None
-        header = preview.model_dump(exclude={"image"}) | record.spec.model_dump(include={"zones", "lines"})
+        header = preview.model_dump(exclude={"image"}) | record.spec.model_dump(include={"zones", "lines", "masks"})
         text = json.dumps(header).encode()
         return struct.pack("!I", len(text)) + text + preview.image
 

@@ -1,4 +1,4 @@
-// What is drawn over a frame: zones, lines, boxes and the trails of tracks. Points run from 0 to 1.
+// What is drawn over a frame: masks, zones, lines, boxes and the trails of tracks. Points run from 0 to 1.
 
 import { svg } from "./dom.js";
 import { percent } from "./format.js";
@@ -26,14 +26,17 @@ export function extendTrails(trails, preview) {
 export function overlay(preview, trails) {
   const zones = Object.entries(preview.zones);
   const lines = Object.entries(preview.lines);
+  const masks = Object.entries(preview.masks);
   const trail = (each) => svg("polyline", { class: `trail ${colour(each)}`, points: trails.get(each.track_id) });
   return [
     unitLayer(
+      masks.map(([, mask]) => svg("polygon", { class: hidesAll(mask) ? "mask" : "mask partial", points: mask.points })),
       zones.map(([, { points }]) => svg("polygon", { class: "zone", points })),
       lines.map(([, { points }]) => svg("polyline", { class: "line", points })),
       preview.detections.filter((each) => trails.has(each.track_id)).map(trail),
     ),
-    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points)),
+    masks.map(([name, mask]) => shapeName(maskName(name, mask), mask.points, "mask-name")),
+    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points, "shape-name")),
     preview.detections.map((each, rank) => box(each, preview, rank < LABELS_SHOWN)),
     preview.classes.map((each) => svg("text", { x: 8, y: 18 }, `${each.label} ${percent(each.score)}`)),
   ];
@@ -43,11 +46,15 @@ const edges = ({ box: [x1, y1, x2, y2] }, { width, height }) => [x1 / width, y1 
 
 const colour = ({ label }) => `colour-${[...label].reduce((total, each) => total + each.codePointAt(0), 0) % COLOURS}`;
 
-function shapeName(name, points) {
+const hidesAll = ({ only, labels }) => !only && !labels.length;
+
+const maskName = (name, mask) => (hidesAll(mask) ? name : `${name} (${mask.labels.join(", ") || mask.only})`);
+
+function shapeName(name, points, kind) {
   const [x, y] = points.reduce((lowest, point) => (point[1] > lowest[1] ? point : lowest));
   const toTheLeft = x > 0.7;
   const place = { x: at(x), y: at(Math.max(y, 0.15)), dx: toTheLeft ? -6 : 6, dy: -6 };
-  return svg("text", { class: "shape-name", "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
+  return svg("text", { class: kind, "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
 }
 
 function box(detection, preview, isLabelled) {
