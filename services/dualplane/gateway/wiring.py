@@ -25,6 +25,7 @@ from dualplane.gateway.outputs import OutputsClient
 from dualplane.gateway.producers import InferService, ProducerService
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.models import ModelService
+from dualplane.gateway.state.replacements import ReplacementService
 from dualplane.gateway.state.site import DryRunService, SiteService
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.subscriptions import SubscriptionService
@@ -88,10 +89,11 @@ class Wiring:
         self.caps = queues.caps
         self.writer = writer = StateWriter(store, membership, data, queues)
         models = ModelService(writer, model_folder)
-        self.dry_runs = DryRunService(settings.name, control, records, membership)
-        self.site = SiteService(writer, membership, models, self.dry_runs, self.broker_users)
+        replacements = ReplacementService(control, records, membership)
+        self.dry_runs = DryRunService(settings.name, control, records, membership, replacements)
+        self.site = SiteService(writer, membership, models, replacements, self.dry_runs, self.broker_users)
         self.tokens = TokenService(writer, topology, self.authenticator, self.broker_users, self.admin_token)
-        self.streams = StreamService(writer, models, membership, data)
+        self.streams = StreamService(writer, models, replacements, membership, data)
         self.subscriptions = SubscriptionService(writer, queues, self.broker_users, self.tokens, data)
         workers = WorkerService(writer, store, membership)
         jobs = JobService(writer, models, membership, job_files)

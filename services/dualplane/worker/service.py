@@ -15,7 +15,14 @@ from dualplane.schemas.api.status import ExplainReply, ExplainRequest
 from dualplane.schemas.control import messages
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
-from dualplane.schemas.control.messages import AssignmentUpdate, MeasureRequest, QuotaUpdate, Release, Released
+from dualplane.schemas.control.messages import (
+    AssignmentUpdate,
+    MeasureRequest,
+    QuotaUpdate,
+    Release,
+    Released,
+    WarmRequest,
+)
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.previews import WatchPreviews
@@ -37,7 +44,9 @@ _DRAIN_S = 30.0
 _NO_MOVES_S = 1.5
 _FINISH_S = 12.0
 
-MailboxMessage = AssignmentUpdate | QuotaUpdate | MeasureRequest | Release | Released | ExplainRequest | Tick
+MailboxMessage = (
+    AssignmentUpdate | QuotaUpdate | MeasureRequest | WarmRequest | Release | Released | ExplainRequest | Tick
+)
 
 
 class Worker(Service[MailboxMessage]):
@@ -86,7 +95,7 @@ class Worker(Service[MailboxMessage]):
     async def start(self) -> None:
         self._started_at = wall_s()
         await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate, QuotaUpdate)
-        await self.listen(worker_requests(self.name), self.tell, MeasureRequest, ExplainRequest)
+        await self.listen(worker_requests(self.name), self.tell, MeasureRequest, WarmRequest, ExplainRequest)
         await self.listen(releases(self.name), self.tell, Release)
         await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.renew, WatchPreviews)
@@ -106,7 +115,7 @@ class Worker(Service[MailboxMessage]):
             case Tick():
                 users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._consumers.values()]
                 self._registry.unload_idle({model for user in users for model in user.plan.stages.values()})
-            case AssignmentUpdate() if not self._closing:
+            case AssignmentUpdate() | WarmRequest() if not self._closing:
                 self._apply(message)
             case QuotaUpdate():
                 self._pipeline.fair_queue.set_quotas(message.terms)
@@ -203,7 +212,8 @@ class Worker(Service[MailboxMessage]):
         for consumer in self._consumers_of(stream):
             consumer.catch_up(tracking)
 
-    def _apply(self, update: AssignmentUpdate) -> None:
+    def _apply(self, message: AssignmentUpdate | WarmRequest) -> None:
+        update = AssignmentUpdate(warm=[message.model]) if isinstance(message, WarmRequest) else message
         for model in update.warm:
             self._registry.get(model)
         for stream in self._assignments.apply(update):

@@ -77,6 +77,13 @@ class QuotaUpdate(Message):
     """By tenant, for its live frames together."""
 
 
+class WarmRequest(Message):
+    """Asks a worker to load a model that no stream uses yet. Its heartbeats then tell the time of the warm-up."""
+
+    kind: ClassVar[str] = "warm"
+    model: ModelRecord
+
+
 class MeasureRequest(Message):
     """Asks a worker to time a model. It times one at a time, and ignores requests that come meanwhile."""
 

@@ -267,6 +267,8 @@ class Assignment(Record):
     ingest: str | None = None
     admitted_fps: float | None = None
     """The rate that it has reserved. Once admitted, a stream that loses its worker takes any other, even a busy one."""
+    admitted_for: str | None = None
+    """While it has no worker, a hash of the models that it was admitted with. With others it is admitted anew."""
     refused: bool = False
     """It has no worker, or not its whole rate, and will not until the cluster or the stream changes."""
     paused: bool = False

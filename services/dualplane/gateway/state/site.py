@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dualplane.gateway.auth.broker_users import BrokerUsers
 from dualplane.gateway.state import site_plan
 from dualplane.gateway.state.models import ModelService
+from dualplane.gateway.state.replacements import ReplacementService, records_after, refusal
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -30,7 +31,15 @@ _REPEAT_S = 5.0
 class DryRunService:
     """Predicts whether a change would fit. A model that is new is first timed, by workers with time to spare."""
 
-    def __init__(self, gateway: str, control: ControlPlane, records: Records, membership: Membership) -> None:
+    def __init__(
+        self,
+        gateway: str,
+        control: ControlPlane,
+        records: Records,
+        membership: Membership,
+        replacements: ReplacementService,
+    ) -> None:
+        self._replacements = replacements
         self._gateway = gateway
         self._control = control
         self._records = records
@@ -47,14 +56,9 @@ class DryRunService:
         self._replied.set()
 
     async def predict(self, steps: list[site_plan.Step]) -> LoadFit:
-        after, with_models = self._records.copy(), self._records.copy()
-        for step in steps:
-            if step.new:
-                after.assume(step.new)
-            elif step.old:
-                after.forget(type(step.old), step.old.name)
-            if isinstance(step.new, ModelRecord):
-                with_models.assume(step.new)
+        verdict = await self._replacements.judge(steps)
+        after = records_after(self._records, steps)
+        with_models = records_after(self._records, (step for step in steps if isinstance(step.new, ModelRecord)))
         untimed = {model.identity for model in untimed_models(after, self._membership)}
         if untimed:
             with contextlib.suppress(TimeoutError):
@@ -64,7 +68,10 @@ class DryRunService:
             if pair.identity in untimed and reply.samples:
                 after.assume(measured_profile(pair, reply.samples, wall_s()))
         # On copies and in a thread, since it places every stream once for each box.
-        return await asyncio.to_thread(predict_fit, after, self._membership.copy())
+        fit = await asyncio.to_thread(predict_fit, after, self._membership.copy(), verdict.demands)
+        if reason := refusal(verdict):
+            return LoadFit(fits=False, reason=reason, use=fit.use, first_to_run_out=fit.first_to_run_out)
+        return fit
 
     async def _time_models(self, identities: set[str], records: Records) -> None:
         self._replies = {pair: reply for pair, reply in self._replies.items() if reply.samples}
@@ -89,6 +96,7 @@ class SiteService:
     _writer: StateWriter
     _membership: Membership
     _models: ModelService
+    _replacements: ReplacementService
     _dry_runs: DryRunService
     _users: BrokerUsers
 
@@ -98,12 +106,15 @@ class SiteService:
         site_plan.check_references(site, records)
         site_plan.check_room(site, records, prune=prune)
         models = await self._models.resolve_all(site)  # Before we take the lock: it can take minutes.
+        if not dry_run:
+            await self._replacements.admit(site_plan.plan_site(site, models, records, prune=prune).steps)
         async with self._writer.editing():
             plan = site_plan.plan_site(site, models, records, prune=prune)
             steps = list(site_plan.keep_drawn_zones(plan.steps, {**records.of(ModelRecord), **models}))
             site_plan.check_guarantees(steps, records, self._membership)
             await self._writer.check_nothing_is_lost(steps)
             if not dry_run:
+                await self._replacements.admit(steps)
                 await self._writer.perform(*steps)
         changes = [step.change for step in steps if not is_internal(step.change.name)]
         if not dry_run and any(change.kind == "subscription" for change in changes):

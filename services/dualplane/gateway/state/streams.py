@@ -3,6 +3,7 @@
 import contextlib
 
 from dualplane.gateway.state.models import ModelService
+from dualplane.gateway.state.replacements import ReplacementService
 from dualplane.gateway.state.site_plan import Step, check_tenant, tenants
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
@@ -34,9 +35,17 @@ def find_stream(records: Records, stream: str) -> StreamRecord:
 class StreamService:
     """Finds, opens and deletes streams for their producers."""
 
-    def __init__(self, writer: StateWriter, models: ModelService, membership: Membership, data: DataPlanes) -> None:
+    def __init__(
+        self,
+        writer: StateWriter,
+        models: ModelService,
+        replacements: ReplacementService,
+        membership: Membership,
+        data: DataPlanes,
+    ) -> None:
         self._writer = writer
         self._models = models
+        self._replacements = replacements
         self._records = writer.records
         self._membership = membership
         self._data = data
@@ -63,6 +72,8 @@ class StreamService:
                 check_limits(self._records, [_new_stream(stream, options)])
             if options.model:
                 await self._models.require(options.model, may_add=may_add_model)
+            if old is not None:
+                await self._replacements.admit([Step(old, _with_options(old, options))])
             old = await self._write(stream, options)
         await wait_until(lambda: self._is_settled(stream), _START_TIMEOUT_S)
         assignment = self._records.assignment(stream)
@@ -86,6 +97,7 @@ class StreamService:
             elif (step := Step(old, _with_options(old, options))).new != old:
                 await self._check_no_producer(stream)
                 await self._writer.check_nothing_is_lost([step])
+                await self._replacements.admit([step])
                 await self._writer.perform(step)
             return old
 

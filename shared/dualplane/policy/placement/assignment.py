@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.loads import Demand, cost_key
 from dualplane.policy.placement.making_room import find_room
 from dualplane.policy.placement.pool import PlacementPolicy, Pool, Unplaced, without_figures
 from dualplane.policy.tenancy.admission import Admission
@@ -95,6 +95,7 @@ def plan_assignments(
     """`now` is Unix time, and is only recorded."""
     planner = _Planner(policy, records, membership, now)
     planner.follow_leases()
+    planner.withdraw_outdated_admissions()
     planner.place_unassigned()
     planner.admit_new_rates()
     planner.apply_requests(requests)
@@ -138,6 +139,12 @@ class _Planner:
                 if assigned is None or not assigned.member.runs(name):
                     self._assign(name, worker.name, f"{worker.name} turned out to hold it")
 
+    def withdraw_outdated_admissions(self) -> None:
+        """Of the streams whose models were replaced while they had no worker. A gateway admits those of the others."""
+        for name, stream in self._streams.items():
+            if (key := self.assignments[name].admitted_for) and key != cost_key(stream, self._records):
+                self._update(name, admitted_fps=None, admitted_for=None)
+
     def place_unassigned(self) -> None:
         unassigned = [stream for stream in self._streams.values() if self._needs_worker(stream)]
         for stream in self._in_admission_order(unassigned):
@@ -151,6 +158,7 @@ class _Planner:
             elif assignment.admitted:
                 choice = self._pool.place(demand, admitted=True)
             else:
+                demand = replace(demand, reserved_fps=stream.spec.declared_fps or 0.0)
                 choice = self._admission.place(demand)
                 if isinstance(choice, Unplaced) and choice.refused:
                     choice = self._make_room(demand) or choice
@@ -158,6 +166,8 @@ class _Planner:
                 self._assign(stream.name, choice, f"{assignment.worker} {fault}")
             elif not (owner and owner.unschedulable):  # Else it stays, and resumes by itself when RabbitMQ is back.
                 self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
+                if assignment.admitted:
+                    self._update(stream.name, admitted_for=cost_key(stream, self._records))
 
     def admit_new_rates(self) -> None:
         """A stream that asks for more than fits keeps running, with what it had reserved."""

@@ -38,13 +38,14 @@ def untimed_models(records: Records, membership: Membership) -> list[ModelRecord
     return [each for each in models if not (membership.measurements(each.identity) or profiles[each.identity])]
 
 
-def predict_fit(records: Records, membership: Membership) -> LoadFit:
+def predict_fit(records: Records, membership: Membership, replaced: Mapping[str, Demand] | None = None) -> LoadFit:
+    """`replaced` are the demands of streams whose reports are of the models that they had before."""
     if not membership.alive("worker"):
         return LoadFit(fits=False, reason="no worker is running; start one")
     if untimed := [model.name for model in untimed_models(records, membership)]:
         cause = f"no worker could time the model {untimed[0]} just now"
         return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
-    cluster = _ImaginedCluster(records, membership)
+    cluster = _ImaginedCluster(records, membership, replaced or {})
     whole = _Trial(cluster, {name: records.assignment(name).worker for name in cluster.demands})
     fit = LoadFit(
         fits=whole.shortage is None,
@@ -72,9 +73,9 @@ def _why_vital(cluster: "_ImaginedCluster", whole: "_Trial", box: str) -> Iterat
 class _ImaginedCluster:
     """The services as they would report if every model were loaded, and what each stream would ask."""
 
-    def __init__(self, records: Records, membership: Membership) -> None:
+    def __init__(self, records: Records, membership: Membership, replaced: Mapping[str, Demand]) -> None:
         streams = {name: stream for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
-        self.demands = dict(_demands(streams, Pool(records, membership)))
+        self.demands = dict(_demands(streams, Pool(records, membership), replaced))
         self.records = records.copy(without=Assignment)
         identities = {demand.model_identity for demand in self.demands.values()}
         heard = filter(membership.is_heard, membership.members())
@@ -169,9 +170,13 @@ class _Trial:
             yield from (needed / size for size in sizes if size and needed)
 
 
-def _demands(streams: Mapping[str, StreamRecord], pool: Pool) -> Iterator[tuple[str, Demand]]:
+def _demands(
+    streams: Mapping[str, StreamRecord], pool: Pool, replaced: Mapping[str, Demand]
+) -> Iterator[tuple[str, Demand]]:
     """A live stream without `fps` counts for what it sends. A lossless one can wait, and so counts for nothing."""
-    demands = {name: demand for name, stream in streams.items() if (demand := pool.demand(stream))}
+    demands = {
+        name: demand for name, stream in streams.items() if (demand := replaced.get(name) or pool.demand(stream))
+    }
     sizes = [demand.frame_bytes for demand in demands.values() if demand.frame_bytes]
     usual_bytes = statistics.fmean(sizes or [_ASSUMED_FRAME_BYTES])
     for name, demand in demands.items():

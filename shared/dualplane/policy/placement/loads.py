@@ -1,5 +1,6 @@
 """What a stream asks of a worker, what a worker can do, and what it already carries."""
 
+import hashlib
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -20,6 +21,7 @@ from dualplane.schemas.records.jobs import JobRecord, JobRun
 DRAINING = "is draining"
 
 _NOMINAL_FPS = 1.0
+_COSTLY_OPTIONS = {"size", "fit", "fp16", "runtime", "bf16"}
 _NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
 
 
@@ -222,6 +224,18 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
     )
+
+
+def cost_key(stream: StreamRecord, records: Records) -> str:
+    """Changes with whatever decides the time and memory that one of the stream's frames takes."""
+    models, spec = records.models_of(stream), stream.spec
+    uses = {"model": spec.model} | {key: stage.model for key, stage in spec.model_stages.items()}
+    work = {
+        key: (model.sha256, model.decoder, model.options.model_dump(include=_COSTLY_OPTIONS))
+        for key, name in uses.items()
+        if (model := models.get(name))
+    }
+    return hashlib.sha256(repr(work).encode()).hexdigest()[:16]
 
 
 def _allowed_types(tenant: TenantRecord | None) -> tuple[str, ...] | None:

@@ -63,6 +63,11 @@ class Admission:
         if demand.reserved_fps and after * _WHOLE > ADMISSION_LIMIT * limits[COMPUTE]:
             needed = after / ADMISSION_LIMIT / tenancy.supply[COMPUTE]
             return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and needs {needed:.0%}; lower fps, or raise it"
+        return self.over_gpu_memory(demand, worker)
+
+    def over_gpu_memory(self, demand: Demand, worker: str) -> str | None:
+        tenancy, tenant = self._tenancy, demand.tenant
+        ceiling, limits = tenancy.ceiling_share(tenant), tenancy.claim(tenant, {}).ceiling
         users = tenancy.users_of(demand.model_identity, worker)
         added = 0.0 if tenant in users else tenancy.model_memory(demand.model_identity, worker) / (len(users) + 1)
         if added and tenancy.gpu_memory(tenant, with_jobs=demand.is_job) + added > limits.get(GPU_MEMORY, float("inf")):
