@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -18,6 +19,7 @@ from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, Reader
 from dualplane.media.images.codec import decode_image, encode_jpeg
 from dualplane.runtime.service.timing import cancel_all
 from dualplane.schemas.site.cameras import SourceOptions
+from dualplane.schemas.site.spec import StreamSpec
 from tests.support.commands import is_running
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
 from tests.support.waiting import PATIENCE_S, eventually, until
@@ -142,6 +144,21 @@ async def test_still_frames_travel_together_and_none_is_left_behind(launcher):
     ] * 25
     assert [each.captured_at for each in frames] == sorted({each.captured_at for each in frames})
     assert len(batches) < 15
+
+
+async def test_a_mask_that_is_added_reaches_the_gate(launcher):
+    band = {"points": [[0.2, 0.2], [0.6, 0.2], [0.6, 0.55], [0.2, 0.55]]}
+    with HttpCamera(fps=50) as server:
+        fields = {"model": "m", "source": server.url("stream"), "motion": {"recheck": 60}}
+        camera = Camera(launcher, StreamSpec(**fields), None, CameraBuffer(live=False), lambda: None)
+        server.picture = [encode_jpeg(scene(number)) for number in range(10)].__getitem__
+        server.numbers = itertools.cycle(range(0, 10, 3))
+        running = asyncio.create_task(camera.run())
+        await eventually(lambda: camera.buffer.sampled > 6)
+        assert all(each.image for each in camera.buffer.waiting)
+        camera.configure(StreamSpec(**fields, masks={"band": band}), None)
+        await eventually(lambda: camera.buffer.waiting[-1].origin.status == "still")
+        running.cancel()
 
 
 async def test_a_camera_that_is_stopped_first_gives_the_frames_that_it_holds(launcher, monkeypatch):

@@ -97,6 +97,7 @@ async def test_boxes_belong_to_their_own_frame_before_and_after_a_move(local, ht
         while seen[-1][0]["worker"] == source or not seen[-1][0]["detections"]:
             seen.append(await next_preview(socket))
     assert seen[0][0]["worker"] == source
+    assert [seen[0][0][key] for key in ("zones", "lines", "masks")] == [{}, {}, {}]
     for header, pixels in seen:
         assert pixels.shape == (256, 384, 3)
         assert 2 * np.flatnonzero(pixels[132, :, 0] > 128)[0] == pytest.approx(left_edge(header["seq"]), abs=3)

@@ -78,6 +78,25 @@ def test_the_motion_gate_is_kept_from_lap_to_lap_and_through_a_resume(tmp_path, 
         assert read(sample.after, 24 - done) == whole[done:]
 
 
+def test_a_mask_holds_through_a_resume_and_an_edit_of_it_takes_effect_at_once(tmp_path):
+    for number in range(10):
+        (tmp_path / f"{number}.jpg").write_bytes(encode_jpeg(scene(number, (96, 64))))
+    points = [[0.1, 0.1], [0.9, 0.1], [0.9, 0.7], [0.1, 0.7]]
+    masked, people = (
+        StreamSpec(model="m", motion=True, masks={"band": {"points": points, "labels": labels}})
+        for labels in ([], ["person"])
+    )
+
+    def read(playhead, specs):
+        with contextlib.closing(RecordingReader(lambda: source_frames(tmp_path), playhead)) as reader:
+            return [reader.read(spec, Sampling(fps=4, loop=False), FrameSizing()) for spec in specs]
+
+    specs = [masked] * 8 + [people] * 2
+    whole = read(Playhead(), specs)
+    assert [seq for seq, sample in enumerate(whole) if sample.encoded.still] == [4, 5, 6, 7]
+    assert read(whole[4].after, specs[5:]) == whole[5:]
+
+
 async def test_a_lossless_recording_is_the_same_through_a_stop_an_edit_and_kills(harness, tmp_path):
     await harness.set(source=write_clip(tmp_path / "clip.mp4", 120), delivery="lossless", fps=RATE)
     for disturb in (harness.stop, harness.kill, lambda: harness.set(track=True, max_side=96), harness.kill):

@@ -6,8 +6,8 @@ from dualplane.media.frames.pictures import ColourSpace, RgbPicture, YuvPicture
 from dualplane.schemas.site.cameras import MotionOptions
 
 
-def passed(picture, frames=60, **options):
-    gate = MotionGate(MotionOptions(**options))
+def passed(picture, frames=60, masks=(), **options):
+    gate = MotionGate(MotionOptions(**options), masks)
     return [number for number in range(frames) if gate.passes(RgbPicture(picture(number)).thumbnail, number / 5)]
 
 
@@ -76,3 +76,43 @@ def test_a_change_too_slow_to_see_between_two_frames_adds_up():
         return pixels
 
     assert 16 <= passed(picture, recheck=60)[len(START)] <= 50
+
+
+def rectangle(left, top, right, bottom):
+    return (left, top), (right, top), (right, bottom), (left, bottom)
+
+
+MOST = (rectangle(0, 0, 0.8, 1),)
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_a_clock_under_a_tight_mask_is_no_motion_but_what_moves_beside_it_is(scale):
+    def picture(number):
+        pixels = np.full((120, 160, 3), 100, np.uint8)
+        pixels[6:18, 8:64] = 255 * (number % 2)
+        if number == 12:
+            pixels[21:29, 30:36] = 200
+        return pixels.repeat(scale, 0).repeat(scale, 1)
+
+    overlapping = rectangle(0.05, 0.05, 0.3, 0.15), rectangle(0.2, 0.05, 0.4, 0.15)
+    assert passed(picture, 20) == list(range(20))
+    assert passed(picture, 20, overlapping) == [*START, *range(12, 17)]
+
+
+def test_noise_and_light_are_judged_by_what_a_large_mask_leaves():
+    assert passed(lambda n: noisy(n, sigma=25), 20, MOST) == START
+    assert passed(lambda n: noisy(n, 160 if n >= 10 else 100), 20, MOST) == [*START, 10]
+
+
+def test_a_mask_that_leaves_the_gate_no_pixel_does_not_blind_it():
+    def picture(number):
+        return np.roll(noisy(0, sigma=80).repeat(8, 1)[:, :160], 8 * number, 1)
+
+    assert passed(picture, 8, (rectangle(0, 0, 0.995, 1),)) == list(range(8))
+
+
+def test_the_thumbnail_stays_whole_for_freeze_detection():
+    gate, thumbnails = MotionGate(MotionOptions(), MOST), [RgbPicture(noisy(n)).thumbnail for n in range(2)]
+    for number, thumbnail in enumerate(thumbnails):
+        gate.passes(thumbnail, number)
+    assert all((each == RgbPicture(noisy(n)).thumbnail).all() for n, each in enumerate(thumbnails))

@@ -19,6 +19,7 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import ResultBatch
+from dualplane.vision.decoders.boxes import report_arrays
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import OnnxEngine
 from dualplane.worker.models.registry import ModelRegistry
@@ -128,6 +129,30 @@ async def test_crops_of_several_frames_and_tenants_share_a_batch_and_each_frame_
     assert worker.runs == {"squares": [5], "colours": [4]}
     assert [worker.labels(each) for each in ("a", "b", "plain")] == [["red", "green", "blue"], ["blue"], [None]]
     assert [decoded.count(each) for each in (red, green, blue)] == [1, 2, 2]
+
+
+async def test_streams_in_one_batch_keep_their_own_masks_sizes_and_thresholds(worker, decoded):
+    def decode_all(tensors, placements, reporting):
+        """On the model's input of 128 pixels: a person, a bicycle and a faint car, each lower than the last."""
+        boxes = np.array([[8, 8, 40, 40], [48, 48, 64, 64], [90, 90, 120, 120]], np.float32)
+        scores = np.array([0.9, 0.4, 0.05], np.float32)
+        return [report_arrays(boxes, scores, np.arange(3), each, reporting) for each in placements]
+
+    (await worker.model("squares")).replicas["cpu"].model._reading = SimpleNamespace(decode_all=decode_all)
+    top = {"top": {"points": [[0, 0], [1, 0], [1, 0.4], [0, 0.4]]}}
+    streams = {
+        "plain": ({}, "person bicycle"),
+        "low": ({"thresholds": {"car": 0.04, "bicycle": 0.5}}, "person car"),
+        "high": ({"thresholds": {"*": 0.95, "bicycle": 0.2}}, "bicycle"),
+        "large": ({"min_area": "5%"}, "person"),
+        "masked": ({"masks": top}, "bicycle"),
+        "tracked": ({"masks": top, "track": True}, "bicycle"),
+    }
+    await worker.run(**{name: (CLASSIFY | spec, [square("red")]) for name, (spec, _) in streams.items()})
+    found = {name: " ".join(each.label for each in worker.of(name)[0].detections) for name in streams}
+    assert found == {name: labels for name, (_, labels) in streams.items()}
+    assert (worker.runs["squares"], sum(worker.runs["colours"])) == ([6], 8)
+    assert all(all(worker.labels(name)) for name in streams)
 
 
 async def test_crops_share_a_batch_even_if_the_detector_takes_one_frame_at_a_time(worker, decoded):
