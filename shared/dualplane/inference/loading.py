@@ -21,7 +21,7 @@ from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.registry import DecoderUndecided, decoder_named, detect_decoder, reading_of
 from dualplane.vision.errors import ModelError
-from dualplane.vision.labels import Labels, names_for
+from dualplane.vision.labels import Labels, has_gaps, names_for
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, Size, as_size
 
 log = logging.getLogger(__name__)
@@ -191,6 +191,8 @@ def choose_decoder(session: Session, options: ModelOptions) -> DecoderChoice:
     """Runs the model only if its decoder has to be detected, which may raise `DecoderUndecided`."""
     metadata = read_metadata(session.properties)
     labels = metadata.labels if options.labels is None else options.labels
+    if has_gaps(labels) and isinstance(metadata.labels, tuple) and not has_gaps(metadata.labels):
+        labels = names_for(labels, len(metadata.labels))  # The outputs may not tell how many classes there are.
     chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
     name, decoder = decoder_named(chosen)
     preprocessing = choose_preprocessing(decoder.preprocessing, metadata.preprocessing, options, session.signature)
@@ -252,7 +254,7 @@ def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
     if reading.classes == 0:
         return ()
     if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
-        return labels[1:]
+        labels = labels[1:]
     return names_for(labels, reading.classes)
 
 
