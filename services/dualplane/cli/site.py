@@ -1,6 +1,7 @@
 """Takes a site file from this machine to the cluster: its model files, labels, camera list, secrets and paths."""
 
 import asyncio
+import importlib.util
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from dualplane.cli.terminal import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.inference.files.hub import Progress
-from dualplane.inference.sources import CATALOG, fetch_model, is_local, sha256_of
+from dualplane.inference.sources import CATALOG, fetch_model, is_local, may_have_external_data, sha256_of
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX, Applied
 from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB
@@ -101,8 +102,13 @@ class LocalSite:
         path, where = _locate(spec.source, base), ("models", name, "source")
         try:
             if path.stat().st_size > MAX_MODEL_BYTES:
-                raise TooLarge(f"a model file may have {MAX_MODEL_BYTES // MIB} MiB at most", where)
+                raise TooLarge(f"a model file may have {MAX_MODEL_BYTES // MIB} MiB at most")
+            # The base install cannot join them. It sends the file as it is, and the gateway says what is missing.
+            if may_have_external_data(path) and importlib.util.find_spec("onnx"):
+                path = fetch_model(spec.source, base)
             sha256 = sha256_of(path)
+        except DualplaneError as error:
+            raise type(error)(str(error), where) from None
         except OSError as error:
             raise NotFound(f"cannot read the model file {path} ({error.strerror}); check the path", where) from None
         self._uploads[sha256] = path

@@ -1,19 +1,26 @@
 """From a model's `source` to one ONNX file on this machine. Importing this needs only the base install."""
 
+import contextlib
+import functools
 import hashlib
+import mmap
 import os
+import posixpath
 import re
+import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.hub import HubFile, Progress, download
-from dualplane.schemas.errors import InvalidInput, NotFound, suggest
+from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable, suggest
 
 _HUB_PREFIX = "hf:"
 _FORMS = "an ONNX file, hf:OWNER/REPO/FILE.onnx or a catalog name"
 _LOCK_TIMEOUT_S = 1800
+_JOINED_KEPT_S = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,10 @@ def is_local(source: str) -> bool:
 
 
 def fetch_model(source: str, base: Path = Path(), progress: Progress | None = None) -> Path:
-    """Blocks while it downloads or converts. A relative path starts at `base`."""
+    """Blocks while it downloads or converts. A relative path starts at `base`.
+
+    For a model with external data, the file is a copy that holds the weights too, so its hash follows them.
+    """
     progress = progress or (lambda what, done, total: None)
     if not (source in CATALOG or source.startswith(_HUB_PREFIX) or is_local(source)):
         raise NotFound(f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}")
@@ -57,13 +67,24 @@ def fetch_model(source: str, base: Path = Path(), progress: Progress | None = No
         if source in CATALOG:
             return _catalog_file(source, progress)
         path = _local_file(source, base) if is_local(source) else download(_hub_file(source), progress)
-        from dualplane.inference.files.onnx_file import check_onnx_file
+        from dualplane.inference.files.onnx_file import data_file_beside, joined_with_weights
     except ModuleNotFoundError as error:
         raise InvalidInput(
             f"fetching a model needs the package {error.name}; install dualplane[cpu] or dualplane[gpu]"
         ) from None
-    check_onnx_file(path)
-    return path
+    if is_local(source):
+        joined = joined_with_weights(path, functools.partial(data_file_beside, path))
+    else:
+        joined = joined_with_weights(path, functools.partial(_data_file_on_hub, _hub_file(source), path, progress))
+    return _joined_file(path.name, joined) if joined else path
+
+
+def may_have_external_data(path: Path) -> bool:
+    """Quick, and needs no ONNX library: each tensor that is kept in another file has this key."""
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(b"location") >= 0
 
 
 def sha256_of(path: Path) -> str:
@@ -76,6 +97,29 @@ def _hub_file(source: str) -> HubFile:
     if len(parts) < 3 or {"", ".", ".."} & set(parts) or not parts[-1].lower().endswith(".onnx"):
         raise InvalidInput(f"{source!r} does not name an ONNX file on the hub; write hf:OWNER/REPO/FILE.onnx")
     return HubFile("/".join(parts[:2]), "/".join(parts[2:]))
+
+
+def _data_file_on_hub(model: HubFile, path: Path, progress: Progress, location: str) -> Path:
+    found = download(HubFile(model.repo, posixpath.join(posixpath.dirname(model.file), location)), progress)
+    if found != path.parent / location:  # The hub's cache has a folder for each revision.
+        raise Unavailable(f"{model.repo} changed on the hub while it was downloaded; try again")
+    return found
+
+
+def _joined_file(name: str, data: bytes) -> Path:
+    """Each new export adds a copy, so those that nobody has asked for of late are removed."""
+    copies = cache_dir().absolute() / "joined"
+    path = copies / hashlib.sha256(data).hexdigest() / name
+    with locked(copies.with_suffix(".lock"), [copies], f"joining {name} with its weights", _LOCK_TIMEOUT_S):
+        path.parent.mkdir(exist_ok=True)
+        if not path.is_file():
+            _store(path, data)
+        os.utime(path.parent)
+        for folder in copies.iterdir():
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _JOINED_KEPT_S:
+                    shutil.rmtree(folder)
+    return path
 
 
 def _local_file(source: str, base: Path) -> Path:

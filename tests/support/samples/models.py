@@ -48,6 +48,14 @@ def write_graph(path, nodes, input_shape, outputs, constants=None, metadata=None
     return path
 
 
+def split_weights(whole, path, location="model.onnx.data"):
+    """A copy with every weight in that file, or in a file of its own if there is no `location`."""
+    (path.parent / (location or "any")).parent.mkdir(parents=True, exist_ok=True)
+    how = {"location": location, "all_tensors_to_one_file": bool(location), "size_threshold": 0}
+    onnx.save(onnx.load(whole), path, save_as_external_data=True, **how)
+    return path
+
+
 def write_constant(path, outputs, shape=("batch", 3, "height", "width"), metadata=None):
     """Gives the same outputs for every image."""
     nodes = [node("ReduceMean", ["images", "axes"], ["mean"]), node("Mul", ["mean", "zero"], ["nothing"])]

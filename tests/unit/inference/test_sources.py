@@ -8,14 +8,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import onnx
 import pytest
 
 from dualplane.inference import sources
 from dualplane.inference.sources import fetch_model, is_local, sha256_of
 from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable
 from dualplane.vision.errors import ModelError
-from tests.support.samples.models import write_classifier
+from tests.support.samples.models import split_weights, write_classifier
 
 FETCH = """
 import json, sys
@@ -41,22 +40,25 @@ def fetch_from(port, source, home):
 @pytest.fixture
 def hub(tmp_path):
     model = write_classifier(tmp_path / "served.onnx").read_bytes()
+    split = split_weights(tmp_path / "served.onnx", tmp_path / "split" / "split.onnx", location="data/weights")
+    files = {"model.onnx": model, "split.onnx": split.read_bytes()}
+    files["data/weights"] = (split.parent / "data/weights").read_bytes()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            found = self.path == "/acme/colours/resolve/main/onnx/model.onnx"
+            self.body = found = files.get(self.path.removeprefix("/acme/colours/resolve/main/onnx/"), b"")
             self.send_response(200 if found else 404)
             if not found:
                 self.send_header("X-Error-Code", "EntryNotFound" if "/colours/" in self.path else "RepoNotFound")
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("X-HF-Warning", "please log in")
-            self.send_header("ETag", hashlib.sha256(model).hexdigest())
-            self.send_header("Content-Length", str(len(model)))
+            self.send_header("ETag", hashlib.sha256(found).hexdigest())
+            self.send_header("Content-Length", str(len(found)))
             self.end_headers()
 
         def do_GET(self):
             self.do_HEAD()
-            self.wfile.write(model)
+            self.wfile.write(self.body)
 
         def log_message(self, *_):
             pass
@@ -72,6 +74,11 @@ def test_a_hub_file_is_downloaded_quietly_with_progress(hub, tmp_path):
     answer = fetch_from(port, "hf:acme/colours/onnx/model.onnx", tmp_path)
     assert answer["sha256"] == hashlib.sha256(model).hexdigest()
     assert answer["steps"][-1] == ["Downloading acme/colours/onnx/model.onnx", len(model), len(model)]
+
+
+def test_a_hub_file_brings_its_external_data(hub, tmp_path):
+    port, whole = hub
+    assert fetch_from(port, "hf:acme/colours/onnx/split.onnx", tmp_path)["sha256"] == hashlib.sha256(whole).hexdigest()
 
 
 @pytest.mark.parametrize(
@@ -132,15 +139,6 @@ def test_other_files_are_refused(tmp_path, data, message):
     (tmp_path / "m.onnx").write_bytes(data)
     with pytest.raises(ModelError, match=message):
         fetch_model("m.onnx", tmp_path)
-
-
-def test_external_data_is_refused_and_the_fix_works(tmp_path):
-    split = tmp_path / "split.onnx"
-    onnx.save(onnx.load(write_classifier(tmp_path / "m.onnx", work=1)), split, save_as_external_data=True)
-    with pytest.raises(ModelError, match="must be one file"):
-        fetch_model(str(split))
-    onnx.save(onnx.load(split), tmp_path / "whole.onnx")
-    assert fetch_model("whole.onnx", tmp_path).name == "whole.onnx"
 
 
 def test_rivals_build_a_catalog_model_once(tmp_path, monkeypatch):

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.inference.sources import fetch_model, sha256_of
+from dualplane.inference.sources import fetch_model, may_have_external_data, sha256_of
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import make_folder, move_into_place
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
-from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.cluster import ModelInput
 from dualplane.schemas.site.models import ModelOptions
 
@@ -33,6 +33,7 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
 
     if source.startswith(UPLOADED_MODEL_PREFIX):
         sha256 = source.removeprefix(UPLOADED_MODEL_PREFIX)
+        _check_whole(folder.path(sha256))
     else:
         fetched = fetch_model(source)
         sha256 = sha256_of(fetched)
@@ -48,6 +49,18 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
     needed = ModelInput(width=width, height=height, is_padded=fitting.fit.startswith("letterbox"))
     finds = () if model.decoder_name in _WITHOUT_BOXES else model.labels or None
     return CheckedModel(sha256, model.decoder_name, finds, needed)
+
+
+def _check_whole(path: Path) -> None:
+    """ONNX Runtime would look for an upload's external data among the other uploads."""
+    if may_have_external_data(path):
+        from dualplane.inference.files.onnx_file import external_tensors, read_onnx_file
+
+        if external_tensors(read_onnx_file(path)):
+            raise InvalidInput(
+                "the model keeps its weights in other files, and was uploaded without them; "
+                "use `dualplane apply` where dualplane[cpu] or dualplane[gpu] is installed, which joins them"
+            )
 
 
 def _copy_whole(source: Path, target: Path) -> None:

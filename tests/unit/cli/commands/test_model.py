@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from dualplane.cli.commands.model import app
 from dualplane.schemas.errors import InvalidInput
-from tests.support.samples.models import node, square_jpeg, write_constant, write_graph, write_yolox
+from tests.support.samples.models import node, split_weights, square_jpeg, write_constant, write_graph, write_yolox
 from tests.support.samples.videos import cut, write_video
 
 
@@ -85,3 +85,10 @@ def test_try_goes_on_after_a_cut_off_video_and_then_says_what_is_missing(folder)
 def test_a_preview_that_cannot_be_written_is_one_line():
     with pytest.raises(InvalidInput, match=r"cannot write .*; give --preview a writable folder"):
         run("try yolox.onnx dock.jpg --preview=dock.jpg")
+
+
+def test_quantize_does_not_replace_a_model_that_has_external_data(folder, monkeypatch):
+    monkeypatch.setenv("DUALPLANE_CACHE", str(folder / "cache"))
+    split_weights(write_yolox(folder / "whole.onnx"), folder / "split.onnx")
+    with pytest.raises(InvalidInput, match="is the model itself"):
+        CliRunner().invoke(app, ["quantize", "split.onnx", ".", "-o", "split.onnx"], catch_exceptions=False)
