@@ -24,7 +24,7 @@ _NAMED_ENTRIES = ("zones", "lines", "masks")
 
 # Without the checks that span several keys, since the stream may give the others.
 _TEMPLATE_FIELDS: dict[str, Any] = {key: (each.annotation, each) for key, each in StreamSpec.model_fields.items()}
-_TEMPLATE_FIELDS["model"] = (PlainName | None, None)
+_TEMPLATE_FIELDS["model"] = (PlainName, None)  # It may be left out, but not be null.
 StreamTemplate = create_model(
     "StreamTemplate",
     __base__=Value,
