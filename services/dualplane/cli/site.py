@@ -31,7 +31,8 @@ class LocalSite:
         self._uploads: dict[str, Path] = {}
         try:
             models = {name: self._model(name, spec, base) for name, spec in site.models.items()}
-            bases = dict.fromkeys(file.listed, list_base or base) if file else {}
+            rows = [name for name in file.listed if not file.template_of(("streams", name, "source"))] if file else []
+            bases = dict.fromkeys(rows, list_base or base)
             streams = {name: _stream(name, spec, bases.get(name, base)) for name, spec in site.streams.items()}
             outputs = {
                 name: resolve_secrets(spec, os.environ, ("outputs", name)) for name, spec in site.outputs.items()
@@ -50,7 +51,7 @@ class LocalSite:
             data = _read(list_path, "camera list", ("cameras",))
         except NotFound as error:
             raise file.locate(error) from None
-        cameras = parse_cameras(data, str(list_path))
+        cameras = parse_cameras(data, str(list_path), file.templates)
         for warning in cameras.warnings:
             say(f"warning: {warning}")
         file = file.with_cameras(cameras)

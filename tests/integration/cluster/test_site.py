@@ -180,4 +180,9 @@ async def test_the_camera_list_is_merged_and_its_mistakes_name_its_lines(local, 
     assert (await cluster.status()).streams == []
     cameras.write_text(good)
     assert told(await apply(local, folder, site))[-2:] == ["add stream yard/gate", "add stream shop/a"]
+    shared = site + "templates:\n  still: {model: colours, source: pictures}\n"  # Its path starts at the site file.
+    cameras.write_text("name,template\nshop/a,still\n")
+    assert told(await apply(local, folder, shared)) == []
+    with pytest.raises(DualplaneError, match=r"cameras.csv:2: in its template still, at .*site.yaml:11: .* no objects"):
+        await apply(local, folder, shared.replace("source: pictures", "min_area: 1%"))
     assert told(await apply(local, folder, SITE, prune=True)) == ["remove stream shop/a"]

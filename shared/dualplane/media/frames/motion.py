@@ -38,6 +38,7 @@ class MotionGate:
 
     def __init__(self, options: MotionOptions, masks: tuple[Polygon, ...] = ()) -> None:
         self._masks = masks
+        self._light_weights: NDArray[np.float32] | None = None
         self._recheck_s = options.recheck
         insensitivity = 1 - 2 * options.sensitivity
         self._least_contrast = 12 * 2.5**insensitivity
@@ -77,12 +78,13 @@ class MotionGate:
         if (reference := self._reference) is None or reference.shape != small.shape:
             return _Change.MOTION
         if (visible := visible_pixels(self._masks, small.shape[:2])) is not None:
-            small = np.where(visible[..., None], small, reference)  # A copy: others need the whole thumbnail.
+            # Into a copy, since freeze detection needs the whole thumbnail.
+            small = np.asarray(cv2.copyTo(small, visible.view(np.uint8), reference.copy()), np.int16)
         difference = small - reference
-        light = _light(difference, visible)
+        light = self._light(difference, visible)
         change = cv2.absdiff(difference, light)
         if change.max() > self._least_contrast:
-            sample = change[::4, ::4] if visible is None else change[visible][::7]
+            sample = change[::4, ::4] if visible is None else change.reshape(-1, 3)[np.flatnonzero(visible)[::13]]
             noise = min(_NOISE_FACTOR * float(np.median(sample)), _MOST_NOISE)
             contrast = int(max(self._least_contrast, noise))
             least = self._least_share * small[..., 0].size
@@ -92,6 +94,15 @@ class MotionGate:
                 return _Change.MOTION if unexplained > min(least, _MOST_UNEXPLAINED * changed) else _Change.IN_PLACE
         step = sum(cv2.mean(difference, None if visible is None else visible.view(np.uint8))) / 3
         return _Change.LIGHT if abs(step) > _LIGHTING_STEP else _Change.NONE
+
+    def _light(self, difference: Thumbnail, visible: NDArray[np.bool_] | None) -> np.ndarray:
+        """Light changes a whole neighbourhood alike, and an object has edges."""
+        if visible is None:
+            return cv2.blur(difference, _NEIGHBOURHOOD)
+        if self._light_weights is None or self._light_weights.shape != difference.shape:
+            self._light_weights = _light_weights(visible)
+        mean = cv2.boxFilter(difference, cv2.CV_32F, _NEIGHBOURHOOD)
+        return cv2.multiply(mean, self._light_weights, dtype=cv2.CV_16S)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,14 +121,10 @@ def visible_pixels(masks: tuple[Polygon, ...], shape: tuple[int, int]) -> NDArra
     return visible if visible.any() else None
 
 
-def _light(difference: Thumbnail, visible: NDArray[np.bool_] | None) -> np.ndarray:
-    """What of the difference is lighting. Light changes a whole neighbourhood alike, and an object has edges."""
-    if visible is None:
-        return cv2.blur(difference, _NEIGHBOURHOOD)
-    # The mean of only what is visible, or a change of light would give the mask itself an edge.
+def _light_weights(visible: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """They make a neighbourhood's mean that of its visible pixels, or a change of light would give a mask an edge."""
     seen = cv2.blur(visible.astype(np.float32), _NEIGHBOURHOOD)
-    weight = np.divide(1, seen, out=np.zeros_like(seen), where=visible)
-    return np.asarray(np.rint(cv2.blur(difference.astype(np.float32), _NEIGHBOURHOOD) * weight[..., None]), np.int16)
+    return np.dstack([np.divide(1, seen, out=np.zeros(seen.shape, np.float32), where=visible)] * 3)
 
 
 def _is_new(small: Thumbnail, other: Thumbnail, contrast: int) -> np.ndarray:
