@@ -53,6 +53,7 @@ def read_briefly(options: SourceOptions, seconds: float = _READ_S) -> list[Reade
 async def _read(launcher: ReaderLauncher, options: SourceOptions, seconds: float) -> list[ReaderFrame]:
     frames: list[ReaderFrame] = []
     failure = ReaderFailure(state="unreadable", reason="data arrives, but no picture; shorten its keyframe interval")
+    is_slow_to_start = ".m3u8" in (options.source or "")  # A server may cut its first segments only when asked.
     with contextlib.suppress(TimeoutError):
         async with (
             asyncio.timeout(_TIMEOUT_S),
@@ -61,7 +62,8 @@ async def _read(launcher: ReaderLauncher, options: SourceOptions, seconds: float
             async for report in reports:
                 if isinstance(report, ReaderFailure):
                     failure = report
-                    break
+                    if not (report.state == "silent" and is_slow_to_start):
+                        break
                 if isinstance(report, ReaderFrame):
                     frames.append(report)
                     if report.captured_at - frames[0].captured_at >= seconds:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -10,6 +11,7 @@ import sys
 
 import psutil
 import pytest
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.media.cameras import messages
@@ -21,7 +23,7 @@ from dualplane.runtime.service.timing import cancel_all
 from dualplane.schemas.site.cameras import SourceOptions
 from dualplane.schemas.site.spec import StreamSpec
 from tests.support.commands import is_running
-from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
+from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, in_container, scene
 from tests.support.waiting import PATIENCE_S, eventually, until
 
 LOGIN = {"username": "admin", "password": PASSWORD}
@@ -35,7 +37,7 @@ def launcher():
 
 @pytest.fixture(scope="module")
 def rtsp(tmp_path_factory):
-    with RtspServer(tmp_path_factory.mktemp("rtsp")) as server:
+    with RtspServer(tmp_path_factory.mktemp("rtsp"), relays=True) as server:
         yield server
 
 
@@ -91,6 +93,8 @@ async def test_each_fault_has_its_state_and_its_advice(launcher):
             (camera.url("page"), LOGIN, "unreadable", "web page"),
             (camera.url("x").replace("http", "rtsp"), LOGIN, "unreadable", "not an RTSP camera"),
             (f"rtsp://{LOOPBACK}:{free_port()}/1", LOGIN, "unreachable", "refused"),
+            (f"rtmp://{LOOPBACK}:{free_port()}/live/1", {}, "unreachable", "refused"),
+            (camera.url("stream?user=me&password=wrong"), {}, "unauthorized", "in the URL's query"),
             (f"http://{LOOPBACK}:{free_port()}/1", LOGIN, "unreachable", "refused"),
             ("/dev/video987", {}, "unreachable", "plug the camera in"),
         ]:
@@ -124,6 +128,101 @@ async def test_rtsp_starts_at_a_keyframe_and_loses_nothing_to_its_timestamps(
         assert (await read(launcher, url, username="admin", password="wrong")).state == "unauthorized"
     assert [frame_number(each) for each in pictures] == list(range(10)) * 4
     assert pictures[0].format == f"{name} over RTSP"
+
+
+@functools.cache
+def clip():
+    return encode_clip(map(scene, range(10)), gop=5)
+
+
+def playlist(*uris, first=0, tags=""):
+    segments = "".join(f"#EXTINF:0.1,\n{uri}\n" for uri in uris)
+    return f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:{first}\n{tags}\n{segments}".encode()
+
+
+async def test_flv_over_http_is_read_with_its_login_in_the_query_and_with_square_pixels(launcher):
+    wide = encode_clip(map(scene, range(5)), pixel_aspect="4/3")
+    with HttpCamera() as camera:
+        camera.files["/flv"] = in_container(wide, "flv")
+        pictures = await read(launcher, camera.url("flv?user={username}&password={password}"), 5, **LOGIN)
+        camera.files["/flv"] = b'[{"cmd": "Unknown", "error": {"detail": "login failed", "rspCode": -7}}]'
+        assert (await read(launcher, camera.url("flv?password=a#b"))).state == "unauthorized"
+    assert camera.asked == ["/flv?user=admin&password=p%23a/s?s@w%25rd", "/flv?password=a%23b"]
+    assert {(each.format, each.size, decode_image(each.image).shape) for each in pictures} == {
+        ("H.264 over HTTP (FLV)", (427, 240), (240, 427, 3))
+    }
+
+
+async def test_hls_gives_each_frame_once_though_the_connection_is_made_again(launcher, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
+    first, second = (in_container(part, "mpegts") for part in (clip()[:5], clip()[5:]))
+    padding = 16 - len(second) % 16
+    cipher = Cipher(algorithms.AES128(b"sixteen bytes ok"), modes.CBC((8).to_bytes(16))).encryptor()
+    with HttpCamera("Digest") as server:
+        server.files = {
+            "/all.m3u8": b"#EXTM3U\n#EXT-X-STREAM-INF:BANDWIDTH=1\nhd/live.m3u8\n",
+            "/hd/live.m3u8": playlist("old.ts", "7.ts", first=6),
+            "/hd/7.ts": first,
+            "/8.ts": cipher.update(second + bytes([padding]) * padding),
+            "/hd/key": b"sixteen bytes ok",
+        }
+        options = SourceOptions(source=server.url("all.m3u8"), **LOGIN)
+        camera = Camera(launcher, options, None, CameraBuffer(live=False), lambda: None)
+        running = asyncio.create_task(camera.run())
+        await eventually(lambda: camera.state == "online")
+        ending = b'#EXT-X-KEY:METHOD=AES-128,URI="key"\n#EXTINF:0.1,\n../8.ts\n#EXT-X-ENDLIST'
+        server.files["/hd/live.m3u8"] += ending
+        await eventually(lambda: server.asked.count("/all.m3u8") > 4)  # Each connection asks twice, for the login.
+        await cancel_all([running])
+    *frames, end = camera.buffer.waiting
+    assert [frame_number(each) for each in frames] == list(range(10))
+    assert (end.origin.camera_state, "has ended" in end.origin.reason) == ("unreachable", True)
+
+
+async def test_hls_in_mp4_is_sampled_by_its_own_time_and_not_by_when_a_segment_comes(launcher):
+    video = in_container(clip(), "mp4", fps=20, movflags="frag_keyframe+empty_moov+default_base_moof")
+    at = video.index(b"moof") - 4
+    with HttpCamera() as server:
+        tags = f'#EXT-X-ENDLIST\n#EXT-X-MAP:URI="all.mp4",BYTERANGE="{at}@0"\n#EXT-X-BYTERANGE:{len(video) - at}@{at}'
+        server.files = {"/a.m3u8": playlist("all.mp4", tags=tags), "/all.mp4": video}
+        pictures = []
+        await read(launcher, server.url("a.m3u8"), 10, fps=10, into=pictures)
+    assert pictures[0].format == "H.264 over HLS"
+    assert len(pictures) > 1  # Read at once, its ten frames would have given one sample.
+
+
+async def test_a_playlist_or_a_redirect_leads_to_no_other_server_and_no_file(launcher, tmp_path):
+    (tmp_path / "a.ts").write_bytes(video := in_container(clip(), "mpegts"))
+    with HttpCamera() as server, HttpCamera() as other:
+        other.files["/a.ts"] = server.files["/a.ts"] = video
+        elsewhere = other.url("a.ts")
+        server.files["/moved.ts"] = 302, {"Location": elsewhere.replace(LOOPBACK, "localhost")}
+        for text in [
+            playlist(elsewhere),
+            playlist(f"file://{tmp_path}/a.ts"),
+            playlist("moved.ts"),
+            playlist("a.ts", tags=f'#EXT-X-MAP:URI="{elsewhere}"'),
+            playlist("a.ts", tags=f'#EXT-X-KEY:METHOD=AES-128,URI="{elsewhere}"'),
+            f"#EXTM3U\n#EXT-X-STREAM-INF:BANDWIDTH=1\n{elsewhere}".encode(),
+        ]:
+            server.files["/a.m3u8"] = text
+            assert "to another host" in (await read(launcher, server.url("a.m3u8"))).reason
+    assert other.asked == []
+
+
+@pytest.mark.rtsp
+async def test_rtmp_and_hls_are_read_from_a_real_server(launcher, rtsp):
+    rtmp = rtsp.url("live/key?user={username}&pass={password}", "rtmp")
+    with Publisher(rtsp.url("live/key"), clip(), fps=20):
+        over_rtmp, over_hls, refused = await asyncio.gather(
+            read(launcher, rtmp, 20, **LOGIN),
+            read(launcher, rtsp.url("live/key/index.m3u8", "http"), 20, **LOGIN),
+            read(launcher, rtsp.url("open/none", "rtmp")),
+        )
+    for pictures, medium in ((over_rtmp, "RTMP"), (over_hls, "HLS")):
+        numbers = [frame_number(each) for each in pictures]
+        assert (pictures[0].format, numbers) == (f"H.264 over {medium}", [(numbers[0] + at) % 10 for at in range(20)])
+    assert "refused to play" in refused.reason
 
 
 async def test_still_frames_travel_together_and_none_is_left_behind(launcher):

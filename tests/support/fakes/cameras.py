@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -35,12 +36,14 @@ def scene(number, size=(320, 240), *, moving=True):
     return pixels
 
 
-def encode_clip(pictures, *, codec="libx264", fps=10, gop=5, b_frames=0):
+def encode_clip(pictures, *, codec="libx264", fps=10, gop=5, b_frames=0, pixel_aspect=1):
     """Each packet's bytes, its place in display order and whether it is a keyframe, in the order of decoding."""
     pictures = list(pictures)
     encoder = av.CodecContext.create(codec, "w")
     encoder.height, encoder.width = pictures[0].shape[:2]
     encoder.pix_fmt, encoder.time_base, encoder.framerate = "yuv420p", Fraction(1, fps), fps
+    if pixel_aspect != 1:
+        encoder.sample_aspect_ratio = Fraction(pixel_aspect)
     settings = f"keyint={gop}:bframes={b_frames}:b-adapt=0:scenecut=0:repeat-headers=1:open-gop=0"
     quiet = {"x265-params": f"{settings}:log-level=none"} if codec == "libx265" else {"x264-params": settings}
     encoder.options = {"preset": "veryfast"} | quiet
@@ -50,6 +53,18 @@ def encode_clip(pictures, *, codec="libx264", fps=10, gop=5, b_frames=0):
         frame.pts = number
         packets += encoder.encode(frame)
     return [(bytes(packet), packet.pts, packet.is_keyframe) for packet in packets + encoder.encode()]
+
+
+def in_container(clip, name, *, fps=50, **options):
+    """An H.264 clip of 320x240, as a camera or a server would send it."""
+    source, file = io.BytesIO(b"".join(data for data, *_ in clip)), io.BytesIO()
+    with av.open(source, format="h264") as bare, av.open(file, "w", name, options=options) as container:
+        stream = container.add_stream_from_template(bare.streams.video[0])
+        for number, packet in enumerate(packets_of(clip), min(place for _, place, _ in clip)):
+            packet.stream, packet.time_base = stream, Fraction(1, fps)
+            packet.dts, packet.pts = number, packet.pts + 2
+            container.mux(packet)
+    return file.getvalue()
 
 
 def packets_of(clip):
@@ -68,8 +83,10 @@ def find_mediamtx():
 class RtspServer:
     """Anyone may publish, and read the paths under `open`. The others need `admin` and PASSWORD."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *, relays=False):
+        """With `relays`, it also serves each stream over RTMP and HLS."""
         self.port = free_port()
+        self._ports = {"rtsp": self.port} | ({"rtmp": free_port(), "http": free_port()} if relays else {})
         self._file = folder / "mediamtx.yml"
         self._process = None
         udp_port = free_port() // 4 * 2  # Even, as RTP wants, and below the UDP ports that `free_port` holds.
@@ -87,10 +104,13 @@ class RtspServer:
             ],
             "paths": {"all_others": {}},
         }
+        if relays:
+            settings |= {"rtmp": True, "rtmpAddress": f"{LOOPBACK}:{self._ports['rtmp']}", "hls": True}
+            settings |= {"hlsAddress": f"{LOOPBACK}:{self._ports['http']}", "hlsSegmentDuration": "200ms"}
         self._file.write_text(json.dumps(settings))
 
-    def url(self, path):
-        return f"rtsp://{LOOPBACK}:{self.port}/{path}"
+    def url(self, path, scheme="rtsp"):
+        return f"{scheme}://{LOOPBACK}:{self._ports[scheme]}/{path}"
 
     def __enter__(self):
         self._process = subprocess.Popen([find_mediamtx(), self._file], cwd=self._file.parent, stdout=2)
@@ -150,13 +170,15 @@ class Publisher:
 
 
 class HttpCamera(ThreadingHTTPServer):
-    """Serves /stream, /snapshot and /page. `picture(number)` gives the bytes, or None to say nothing for now."""
+    """Serves /stream, /snapshot, /page and `files`. `picture(number)` gives the bytes, or None to say nothing yet."""
 
     def __init__(self, auth=None, fps=10):
         super().__init__((LOOPBACK, 0), _Handler)
         self.auth, self.fps = auth, fps
         self.snapshot_type = "image/jpeg"
         self.picture = lambda number: encode_jpeg(scene(number))
+        self.files, self.asked = {}, []
+        """By path: bytes, or a status with headers and bytes."""
         self.numbers = itertools.count()
         self.stopping = threading.Event()
 
@@ -179,9 +201,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.asked.append(self.path)
         with contextlib.suppress(OSError):
             if not self._is_admitted():
                 self._reply(401, {"WWW-Authenticate": f'{self.server.auth} realm="camera", nonce="n", qop="auth"'})
+            elif file := self.server.files.get(path):
+                self._reply(*((200, {"Content-Type": "text/html"}, file) if isinstance(file, bytes) else file))
             elif path == "/stream":
                 self._reply(200, {"Content-Type": "multipart/x-mixed-replace; boundary=--declared"})
                 while not self.server.stopping.wait(1 / self.server.fps):

@@ -2,7 +2,7 @@
 
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from pydantic import Field, model_validator
 
@@ -16,12 +16,16 @@ Polygon = tuple[tuple[float, ...], ...]
 """Corners, from 0, 0 at the top left to 1, 1."""
 
 CAMERA_MAX_SIDE = 1280
-_SCHEMES = ("rtsp", "rtsps", "http", "https")
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]*)://(.*?)\s*", re.IGNORECASE | re.DOTALL)
-_MISTYPED_URL = re.compile(r"\s*((rtsps?|https?)(:|;?//)|[^/\s:]+:\S*@)", re.IGNORECASE)
+_MISTYPED_URL = re.compile(r"\s*((rt[sm]ps?|https?)(:|;?//)|[^/\s:]+:\S*@)", re.IGNORECASE)
 _USB = re.compile(r"/dev/(video\d+|v4l/by-(id|path)/[^/]+)")
 _PLACE = re.compile(r"(?P<host>\[[0-9a-f:.]+(%\w+)?\]|[\w-]+(\.[\w-]+)*\.?)(:(?P<port>\d{1,5}))?([/?].*)?", re.I)
 _ADDRESS = re.compile(r"\[.*|\d+(\.\d+){3}|localhost")
+# The three dots stand for a path that is stored encrypted.
+_VIDEO_PATH = r"flv|m3u8?|m2?ts|ts|mp4|mkv|webm|asf|h26[45]|\.\.\."
+_VIDEO_OVER_HTTP = re.compile(rf"https?://[^/?]*(?=/)[^?]*[./]({_VIDEO_PATH})(\?.*)?", re.IGNORECASE)
+_LOGIN_FIELD = re.compile(r"\{(username|password)\}")
 _USE_THE_FIELDS = "take the login out of the URL, and use username: and password:"
 
 
@@ -46,13 +50,13 @@ class SourceOptions(Value):
     transport: Literal["tcp", "udp"] = "tcp"
     """How RTSP carries the video."""
     verify_tls: bool = True
-    """Whether the certificate of an `rtsps` or `https` camera must be trusted."""
+    """Whether the certificate of an `rtsps`, `rtmps` or `https` camera must be trusted."""
     max_side: Annotated[int, Field(ge=32, le=16384)] | None = None
     """Frames are shrunk to this longest side. By default they are to what the stream's stages need."""
     motion: bool | MotionOptions = False
     """Run the model only on frames in which something moves. The others are `still`."""
     decode_on: DecodeOn = "auto"
-    """What decodes an RTSP or USB camera's video. `auto` takes a GPU where there is one."""
+    """What decodes a camera's video. `auto` takes a GPU where there is one."""
 
     @property
     def motion_options(self) -> MotionOptions | None:
@@ -63,10 +67,31 @@ class SourceOptions(Value):
         """Where motion does not count. Only a stream has masks."""
         return ()
 
+    @property
+    def has_login_in_query(self) -> bool:
+        """Whether the source says where the login goes, with `{username}` or `{password}`."""
+        return "://" in (self.source or "") and bool(_LOGIN_FIELD.search(self.source or ""))
+
+    @property
+    def url(self) -> str:
+        """The source as the camera is asked for it. A `#` in it belongs to a password."""
+        # Only what must be is escaped, because some cameras do not undo it.
+        filled = _LOGIN_FIELD.sub(
+            lambda key: quote(str(getattr(self, key[1]) or ""), "!$'()*,/:=?@"), self.source or ""
+        )
+        return filled if filled.startswith("rtsp") else filled.replace("#", "%23")
+
+    @model_validator(mode="after")
+    def _has_the_login_that_it_names(self) -> Self:
+        for key in _LOGIN_FIELD.findall(self.source or "") if self.has_login_in_query else ():
+            if getattr(self, key) is None:
+                raise ValueError(f"the source has {{{key}}} in it, but there is no {key}; add one")
+        return self
+
     @model_validator(mode="after")
     def _can_use_hardware(self) -> Self:
         if self.decode_on not in ("auto", "cpu") and not is_video_camera(self.source or ""):
-            raise ValueError(f"only RTSP and USB cameras can be decoded on {self.decode_on}; leave out decode_on")
+            raise ValueError(f"only a camera's video can be decoded on {self.decode_on}; leave out decode_on")
         return self
 
     @model_validator(mode="before")
@@ -79,7 +104,7 @@ class SourceOptions(Value):
                 raise ValueError("the source looks like a mistyped URL; write it as rtsp://HOST/PATH")
             return fields
         if (scheme := url[1].lower()) not in _SCHEMES:
-            raise ValueError("a source's URL must start with rtsp://, rtsps://, http:// or https://; or give a path")
+            raise ValueError(f"a source's URL must start with {'://, '.join(_SCHEMES)}://; or give a path")
         login, place = _split_login(url[2], has_password=fields.get("password") is not None)
         username, _, password = login.partition(":")
         moved = {"source": f"{scheme}://{place}"}
@@ -97,18 +122,20 @@ def is_camera(source: str) -> bool:
 
 
 def is_video_camera(source: str) -> bool:
-    """As opposed to one that sends images."""
-    return is_camera(source) and not source.startswith("http")
+    """As opposed to one that sends images, as far as the URL tells."""
+    return is_camera(source) and (not source.startswith("http") or bool(_VIDEO_OVER_HTTP.fullmatch(source)))
 
 
 def redact_source(source: str) -> str:
-    """Safe to print: without a login or a query, or the settings that some cameras take in their path."""
+    """Safe to print: without a login, a query, a stream key, or the settings that some cameras take in their path."""
     if not (url := _URL.fullmatch(source)):
         return "..." if _MISTYPED_URL.match(source) else source
     try:
         place = _split_login(url[2], has_password=False).place
     except ValueError:
         return f"{url[1]}://..."
+    if url[1].lower().startswith("rtmp") or _VIDEO_OVER_HTTP.fullmatch(f"{url[1]}://{place}"):
+        place = re.sub(r"(?<=/).+", "...", place)  # Any part of the path may be the key.
     plain = re.sub(r"(\?|(?<=/)[^/?]*[=@:&;]).*", lambda cut: "?..." if cut[1] == "?" else "...", place)
     return f"{url[1]}://{plain}"
 

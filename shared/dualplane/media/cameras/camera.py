@@ -13,13 +13,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from dualplane.media.cameras import messages
 from dualplane.media.cameras.buffer import CameraBuffer
-from dualplane.media.cameras.capture import HARDWARE_FIX, UNTRUSTED
+from dualplane.media.cameras.capture import ENDED, HARDWARE_FIX, UNTRUSTED, PlayedMark
 from dualplane.media.cameras.messages import (
     ReaderConfig,
     ReaderFailure,
     ReaderFrame,
     ReaderHeartbeat,
     ReaderLag,
+    ReaderProgress,
     ReaderReport,
     ReaderSizing,
     ReaderStills,
@@ -71,7 +72,7 @@ class ReaderConnection:
         if self._length is None:
             self._length = int.from_bytes(await self._incoming.readexactly(messages.LENGTH_BYTES))
         data, self._length = await self._incoming.readexactly(self._length), None
-        message = decode(data, ReaderFrame, ReaderStills, ReaderLag, ReaderHeartbeat, ReaderFailure)
+        message = decode(data, ReaderFrame, ReaderStills, ReaderLag, ReaderProgress, ReaderHeartbeat, ReaderFailure)
         assert isinstance(message, ReaderReport)
         return message
 
@@ -102,8 +103,8 @@ class ReaderLauncher:
                 socket.send_fds(self._control(), [b"r"], [theirs.fileno(), their_keepalive.fileno()])
             incoming, outgoing = await asyncio.open_unix_connection(sock=ours.dup())
             stack.callback(outgoing.transport.abort)
-            if config.options.decode_on == "auto" and is_video_camera(config.options.source or ""):
-                if len(self._may_use_hardware) < _MOST_AUTO_HARDWARE:
+            if config.options.decode_on == "auto":
+                if is_video_camera(config.options.source or "") and len(self._may_use_hardware) < _MOST_AUTO_HARDWARE:
                     self._may_use_hardware.add(outgoing)
                     stack.callback(self._may_use_hardware.remove, outgoing)
                 else:
@@ -142,7 +143,7 @@ class ReaderLauncher:
 
 def reason_after_working(failure: ReaderFailure) -> str:
     """The usual advice is for a first set-up, and would send people to look at settings that are right."""
-    if UNTRUSTED in failure.reason or HARDWARE_FIX in failure.reason:  # A certificate or a GPU fails by itself.
+    if any(each in failure.reason for each in (UNTRUSTED, HARDWARE_FIX, ENDED)):  # These come about by themselves.
         return failure.reason
     cause, fix = cause_and_fix(failure.reason, "")
     return f"{cause}; {_FIXES_AFTER_WORKING.get(failure.state, fix)}"
@@ -231,6 +232,7 @@ class Camera:
         self._connection: asyncio.Timeout | None = None
         self._reader: ReaderConnection | None = None
         self._sizing: FrameSizing | None = None
+        self._played: PlayedMark | None = None
         self._still = Origin(status="still")
 
     def resize(self, sizing: FrameSizing) -> None:
@@ -268,7 +270,8 @@ class Camera:
             await asyncio.sleep(pause_s(failures, self.state, rng))
 
     async def _follow_connection(self) -> None:
-        config = self._config.model_copy(update={"frozen": self.state == "frozen", "sizing": self._sizing})
+        known = {"frozen": self.state == "frozen", "sizing": self._sizing, "played": self._played}
+        config = self._config.model_copy(update=known)
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
         on_held = self._add_frames if config.options.motion else None
@@ -286,6 +289,8 @@ class Camera:
                 self._worked_with = config.options if isinstance(report, ReaderFrame) else self._worked_with
                 if isinstance(report, ReaderLag):
                     self.is_behind = report.is_behind
+                elif isinstance(report, ReaderProgress):
+                    self._played = report.played
                 self._add_frames(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()

@@ -1,9 +1,12 @@
 """What every kind of camera yields, and how it fails. Needs only the base install, since the CLI imports it."""
 
+import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from dualplane.schemas.codec import Value
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
 
 if TYPE_CHECKING:  # It needs OpenCV.
@@ -15,6 +18,7 @@ ANSWER_S = 20.0
 
 UNTRUSTED = "the camera's certificate is not trusted; install its authority, or set verify_tls: false"
 HARDWARE_FIX = "or set decode_on: cpu"
+ENDED = "the stream has ended, and all of it was played; start it again on its server, or delete it here"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class CapturedFrame:
     decoded_on: str = "cpu"
 
 
+class PlayedMark(Value):
+    """How far a stream was played, where a server would send the same video to the next connection again."""
+
+    digest: str
+
+    @classmethod
+    def of(cls, *place: object) -> Self:
+        return cls(digest=hashlib.sha256(repr(place).encode()).hexdigest())
+
+
 class CameraFault(Exception):
     """A camera failed. The reason is in our own words: a library's may quote the URL, and so the password."""
 
@@ -38,14 +52,20 @@ class CameraFault(Exception):
         self.state: CameraState = state
 
 
+class NoSuchPath(CameraFault):
+    """The camera answers, but not for this URL."""
+
+
 def login_refused(options: SourceOptions) -> CameraFault:
     if options.username is None and options.password is None:
+        if re.search(r"[?&]\w*(pass|pwd|token|key|auth|sign)\w*=", options.source or "", re.IGNORECASE):
+            return CameraFault("unauthorized", "the camera refused the login; check the one in the URL's query")
         return CameraFault("unauthorized", "the camera wants a login; give a username and a password")
     return CameraFault("unauthorized", "the camera refused the login; check the username and the password")
 
 
 def no_such_path() -> CameraFault:
-    return CameraFault("unreachable", "the camera has no stream at this path (not found); check the URL's path")
+    return NoSuchPath("unreachable", "the camera has no stream at this path (not found); check the URL's path")
 
 
 def no_connection(cause: str) -> CameraFault:
@@ -54,6 +74,10 @@ def no_connection(cause: str) -> CameraFault:
 
 def hung_up() -> CameraFault:
     return CameraFault("unreachable", "the camera closed the connection; it may be restarting, or serve too many")
+
+
+def has_ended() -> CameraFault:
+    return CameraFault("unreachable", ENDED)
 
 
 def fell_silent() -> CameraFault:

@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
-from typing import TypeAlias
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
 
 import av
 from av.codec.hwaccel import HWAccel
 
-from dualplane.media.cameras.capture import HARDWARE_FIX, CameraFault, CapturedFrame
+from dualplane.media.cameras.capture import HARDWARE_FIX, CameraFault, CapturedFrame, PlayedMark
 from dualplane.media.cameras.nal import PacketClassifier, PacketRole
 from dualplane.media.frames.pictures import Picture
+from dualplane.media.frames.pixel_aspect import PixelAspect
 from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.headers import MAX_PADDED_PIXELS, check_size
 from dualplane.schemas.site.cameras import DecodeOn
 
 VideoPacket: TypeAlias = "av.Packet[av.VideoStream]"
+SourceItem: TypeAlias = "CapturedFrame | VideoTrack | VideoPacket | PlayedMark | None"
+"""What a source yields. None is a sign of life without a picture."""
 
 _CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
 _ONE_CORE_PIXELS = 1920 * 1088
@@ -25,6 +29,16 @@ _HARDWARE = {
 }
 """What each needs, in the order of preference."""
 _QSV_LAG = 2
+
+
+class VideoTrack(NamedTuple):
+    """What the packets after it are."""
+
+    codec: av.VideoCodecContext
+    medium: str
+    """Such as `RTSP`."""
+    aspect: Fraction | None = None
+    """Of a pixel, as the container states it."""
 
 
 def open_hardware(device: str, software: av.VideoCodecContext) -> av.VideoCodecContext | None:
@@ -45,20 +59,23 @@ def open_hardware(device: str, software: av.VideoCodecContext) -> av.VideoCodecC
 class PacketDecoder:
     """One connection's decoder. Which device it is on is decided at the first keyframe, by trying."""
 
-    def __init__(self, software: av.VideoCodecContext, medium: str, wanted: DecodeOn) -> None:
+    def __init__(self, track: VideoTrack, wanted: DecodeOn) -> None:
+        software = track.codec
         software.options = dict(_BOUNDED)
         # Threads hold frames back and take memory, so they are for pictures that one core cannot keep up with.
         self._threads = 1 if software.width * software.height <= _ONE_CORE_PIXELS else 4
         software.thread_type, software.thread_count = "AUTO", self._threads
         self._software = self._codec = software
+        self._extradata = software.extradata
         self._wanted = wanted
         self._device = "cpu"
         self._has_chosen = wanted == "cpu"
         self._name = _CODEC_NAMES.get(software.name, software.name.upper())
-        self._format = f"{self._name} over {medium}"
-        self._classifier = PacketClassifier(software.name)
+        self._format = f"{self._name} over {track.medium}"
+        self._aspect = PixelAspect(track.aspect)
+        self._classifier = PacketClassifier(software.name, software.extradata)
         self._is_intra_only = software.codec.intra_only
-        self._is_interlaced = False
+        self._is_interlaced = self._has_shown = False
 
     @property
     def reorder_depth(self) -> int:
@@ -68,6 +85,10 @@ class PacketDecoder:
     def lag(self) -> int:
         """How many packets later a frame may come out."""
         return self.reorder_depth + {"cpu": self._threads - 1, "qsv": _QSV_LAG}.get(self._device, 0)
+
+    def can_go_on_with(self, track: VideoTrack) -> bool:
+        """Each segment comes with a track, and one that starts between keyframes needs the frames before it."""
+        return track.codec.name == self._software.name and track.codec.extradata in (None, self._extradata)
 
     def role(self, packet: VideoPacket) -> PacketRole:
         if self._is_intra_only:
@@ -117,13 +138,14 @@ class PacketDecoder:
 
     def _captured(self, frames: list[av.VideoFrame]) -> list[CapturedFrame]:
         self._is_interlaced |= any(frame.interlaced_frame for frame in frames)
-        return [
-            CapturedFrame(
-                functools.partial(_checked_picture, frame), self._format, None, frame.key_frame, frame.pts, self._device
-            )
-            for frame in frames
-            if not frame.is_corrupt
-        ]
+        return [self._capture(frame) for frame in frames if not frame.is_corrupt]
+
+    def _capture(self, frame: av.VideoFrame) -> CapturedFrame:
+        if frame.key_frame or not self._has_shown:  # Otherwise the decoder may be ahead, past a change.
+            self._aspect.update(self._codec.sample_aspect_ratio or self._software.sample_aspect_ratio)
+        self._has_shown = True
+        picture = functools.partial(_checked_picture, frame, self._aspect.ratio)
+        return CapturedFrame(picture, self._format, None, frame.key_frame, frame.pts, self._device)
 
 
 def _decode_alone(codec: av.VideoCodecContext, packet: VideoPacket) -> list[av.VideoFrame]:
@@ -135,6 +157,6 @@ def _decode_alone(codec: av.VideoCodecContext, packet: VideoPacket) -> list[av.V
     return frames
 
 
-def _checked_picture(frame: av.VideoFrame) -> Picture:
+def _checked_picture(frame: av.VideoFrame, aspect: Fraction) -> Picture:
     check_size(frame.width, frame.height)
-    return picture_of(frame)
+    return picture_of(frame, aspect)

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field, StrictBytes
 
+from dualplane.media.cameras.capture import PlayedMark
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, encode
 from dualplane.schemas.site.cameras import CameraState, Polygon, SourceOptions
@@ -23,6 +24,8 @@ class ReaderConfig(Message):
     """The camera was frozen, and connecting again is no proof that this is over."""
     sizing: FrameSizing | None = None
     """Without it, `max_side` or its default decides."""
+    played: PlayedMark | None = None
+    """The last that an earlier connection reported."""
 
 
 class ReaderSizing(Message):
@@ -68,6 +71,13 @@ class ReaderLag(ReaderHeartbeat):
 
     kind: ClassVar[str] = "lag"
     is_behind: bool
+
+
+class ReaderProgress(ReaderHeartbeat):
+    """The reader has come this far in a stream that its server keeps."""
+
+    kind: ClassVar[str] = "progress"
+    played: PlayedMark
 
 
 class ReaderFailure(Message):

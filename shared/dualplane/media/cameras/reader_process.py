@@ -12,21 +12,23 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn, TypeVar
 
 from dualplane.media.cameras import messages
-from dualplane.media.cameras.capture import CameraFault, CapturedFrame
-from dualplane.media.cameras.decoder import PacketDecoder, VideoPacket
+from dualplane.media.cameras.capture import CameraFault, CapturedFrame, PlayedMark
+from dualplane.media.cameras.decoder import PacketDecoder, SourceItem, VideoTrack
 from dualplane.media.cameras.freeze_detection import FreezeDetector
-from dualplane.media.cameras.http_source import SNAPSHOTS, read_http
 from dualplane.media.cameras.messages import (
     ReaderConfig,
     ReaderFailure,
     ReaderFrame,
     ReaderHeartbeat,
     ReaderLag,
+    ReaderProgress,
     ReaderSizing,
     ReaderStills,
 )
 from dualplane.media.cameras.packet_queue import ArrivedFrame, PacketQueue
-from dualplane.media.cameras.video_source import has_unread_data, read_rtsp, read_usb
+from dualplane.media.cameras.sources.http_source import SNAPSHOTS, read_http
+from dualplane.media.cameras.sources.pacing import Pacer
+from dualplane.media.cameras.sources.video_source import has_unread_data, read_rtmp, read_rtsp, read_usb
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE
 from dualplane.media.frames.encoder import FrameEncoder
@@ -72,9 +74,11 @@ class _CameraReader:
         self._sampler = ArrivalSampler(config.fps)
         sizing = config.sizing or FrameSizing(side_px=config.options.max_side or CAMERA_MAX_SIDE)
         self._encoder = FrameEncoder(sizing, config.options.motion_options, config.motion_masks)
+        self._decoder: PacketDecoder | None = None
         self._packets: PacketQueue | None = None
         self._freeze_detector = FreezeDetector(frozen=config.frozen)
         self._frozen: str | None = None
+        self._pacer = Pacer()
         self._lag = LagDetector()
         self._is_behind = False
         self._told: tuple[object, ...] = ()
@@ -108,7 +112,8 @@ class _CameraReader:
                 with self._lock:
                     if self._packets and time.monotonic() - self._heard_s > _PAUSE_S:
                         self._handle_all(self._packets.finish())
-                    if self._lag.is_behind(has_unread_data) != self._is_behind:
+                    has_backlog = self._pacer.is_overdue if self._pacer.is_in_use else has_unread_data
+                    if self._lag.is_behind(has_backlog) != self._is_behind:
                         self._is_behind = not self._is_behind
                         self._send(ReaderLag(cpu_s=time.process_time(), is_behind=self._is_behind))
                     elif self._stills:
@@ -125,28 +130,36 @@ class _CameraReader:
         except Exception as error:  # noqa: BLE001 - Only its type is told, since its text may quote the URL.
             self._fail(CameraFault("unreadable", f"reading failed with {type(error).__name__}; check the URL"))
 
-    def _read(self) -> Iterator["CapturedFrame | VideoPacket | None"]:
+    def _read(self) -> Iterator[SourceItem]:
         options = self._config.options
         source = options.source or ""
         if source.startswith("rtsp"):
             return read_rtsp(options, self._fail)
+        if source.startswith("rtmp"):
+            return self._pacer.play(read_rtmp(options, self._fail))
         if source.startswith("http"):
-            return read_http(options, self._config.fps or IMAGES_FPS)
+            return read_http(options, self._config.fps or IMAGES_FPS, self._pacer, self._config.played)
         return read_usb(source)
 
-    def _frames_of(self, item: "CapturedFrame | VideoPacket | None", now_s: float) -> Iterable[ArrivedFrame]:
+    def _frames_of(self, item: SourceItem, now_s: float) -> Iterable[ArrivedFrame]:
         if item is None:
+            return ()
+        if isinstance(item, PlayedMark):
+            self._send(ReaderProgress(cpu_s=time.process_time(), played=item))
             return ()
         if isinstance(item, CapturedFrame):
             is_sampled = item.format == SNAPSHOTS or self._sampler.keeps(now_s)
             is_wanted = is_sampled or now_s - self._checked_s >= _FREEZE_CHECK_S
             return [ArrivedFrame(item, now_s, is_sampled)] if is_wanted else ()
-        if self._packets is None:
-            options, motion = self._config.options, self._encoder.motion
-            medium = "RTSP" if (options.source or "").startswith("rtsp") else "USB"
-            decoder = PacketDecoder(item.stream.codec_context, medium, options.decode_on)
+        if isinstance(item, VideoTrack):
+            if self._decoder and self._decoder.can_go_on_with(item):
+                return ()
+            self._decoder = PacketDecoder(item, self._config.options.decode_on)
+            before, motion = self._packets, self._encoder.motion
             gate = self._encoder.gate if motion and motion.keyframes else None
-            self._packets = PacketQueue(decoder, self._sampler, gate)
+            self._packets = PacketQueue(self._decoder, self._sampler, gate)
+            return before.finish() if before else ()
+        assert self._packets, "a source yields its track first"
         if item.pts is not None and item.time_base:
             self._lag.note_packet(float(item.pts * item.time_base), now_s)
         return self._packets.add(item, now_s)

@@ -6,7 +6,7 @@ import pytest
 from dualplane.media.cameras import decoder as module
 from dualplane.media.cameras.camera import reason_after_working
 from dualplane.media.cameras.capture import CameraFault
-from dualplane.media.cameras.decoder import PacketDecoder
+from dualplane.media.cameras.decoder import PacketDecoder, VideoTrack
 from dualplane.media.cameras.messages import ReaderFailure
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.fakes.cameras import encode_clip, packets_of, scene
@@ -17,7 +17,7 @@ CLIP = encode_clip((scene(number, (64, 48)) for number in range(15)), gop=5)
 class Device:
     """Fails from the packet with this number on."""
 
-    reorder_depth = 0
+    reorder_depth, sample_aspect_ratio = 0, None
 
     def __init__(self, fails_at):
         self._codec, self._fails_at = av.CodecContext.create("h264", "r"), fails_at
@@ -30,7 +30,7 @@ class Device:
 
 
 def decoded_on(wanted, packets=None):
-    decoder = PacketDecoder(av.CodecContext.create("h264", "r"), "RTSP", wanted)
+    decoder = PacketDecoder(VideoTrack(av.CodecContext.create("h264", "r"), "RTSP"), wanted)
     return [frame.decoded_on for packet in packets or packets_of(CLIP) for frame in decoder.decode(packet)]
 
 
@@ -80,5 +80,5 @@ def test_a_real_device_that_is_asked_for_decodes_or_says_why_not(device):
 
 @pytest.mark.parametrize("source", ["http://camera/stream", "/clip.mp4", None])
 def test_a_device_cannot_be_asked_for_where_it_would_not_be_used(source):
-    with pytest.raises(ValueError, match="only RTSP and USB cameras can be decoded on cuda"):
+    with pytest.raises(ValueError, match="only a camera's video can be decoded on cuda"):
         SourceOptions(source=source, decode_on="cuda")

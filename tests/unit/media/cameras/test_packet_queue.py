@@ -7,7 +7,7 @@ from typing import NamedTuple
 import av
 import pytest
 
-from dualplane.media.cameras.decoder import PacketDecoder
+from dualplane.media.cameras.decoder import PacketDecoder, VideoTrack
 from dualplane.media.cameras.packet_queue import PacketQueue
 from dualplane.media.frames.motion import MotionGate
 from dualplane.media.frames.sampling import ArrivalSampler
@@ -56,7 +56,7 @@ def play(data, fps, codec="h264", motion=None):
     """The outcomes, and the share of packets that were decoded. Checks each picture against a plain decoder's."""
     plain = av.CodecContext.create(codec, "r")
     right = {f.pts: picture_of(f).checksum() for each in (*packets_of(data), None) for f in plain.decode(each)}
-    decoder = CountingDecoder(av.CodecContext.create(codec, "r"), "RTSP", "cpu")
+    decoder = CountingDecoder(VideoTrack(av.CodecContext.create(codec, "r"), "RTSP"), "cpu")
     gate, keys, outcomes = motion and MotionGate(motion), [], []
     queue = PacketQueue(decoder, ArrivalSampler(fps), gate if motion and motion.keyframes else None)
     for number, packet in enumerate((*packets_of(data), None)):

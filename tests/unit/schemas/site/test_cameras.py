@@ -37,7 +37,9 @@ def test_an_at_sign_in_the_query_is_no_login():
         ({"source": "http://cam:80/still?secret=me@example.org"}, "password:"),
         ({"source": "rtsp://a:secret%40#@cam/1"}, "partly percent-encoded"),
         ({"source": "rtsp://a:secret@cam/1", "password": "other"}, "both"),
-        ({"source": "rtmp://a:secret@cam/1"}, "must start with rtsp://"),
+        ({"source": "srt://a:secret@cam/1"}, "must start with rtsp://"),
+        ({"source": "rtmp:/cam/live/secret"}, "mistyped"),
+        ({"source": "http://cam/flv?token=secret&password={password}"}, "there is no password"),
         ({"source": "rtsp:/a:secret@cam/1"}, "mistyped"),
         ({"source": "a:secret@cam/1"}, "mistyped"),
         ({"source": "rtsp://a:secret@cam:99999/1"}, "valid host and port"),
@@ -47,6 +49,24 @@ def test_a_doubtful_url_is_refused_without_an_echo(fields, advice):
     with pytest.raises(InvalidInput, match=advice) as refusal:
         validated(SourceOptions, **fields)
     assert "secret" not in str(refusal.value) + redact_source(fields["source"])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "rtmp://cam/live/secret",
+        "rtmps://me:secret@cam/secret",
+        "http://cam/flv?app=bcs&user=admin&password=se#cret@1",
+        "https://cam/live/secret.flv",
+        "https://cam/secret/index.m3u8?token=secret",
+    ],
+)
+def test_a_stream_key_is_never_shown(url):
+    url = url.replace("cam", "10.0.0.5")
+    assert (
+        redact_source(url) == redact_source(SourceOptions(source=url).source) == f"{url.split(':')[0]}://10.0.0.5/..."
+    )
+    assert SourceOptions(source=redact_source(url), decode_on="cuda").decode_on == "cuda"  # As it is stored.
 
 
 def test_cameras_are_told_from_files():

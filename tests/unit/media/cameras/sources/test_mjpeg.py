@@ -3,7 +3,7 @@ import io
 import pytest
 from PIL import Image
 
-from dualplane.media.cameras.mjpeg import JpegSplitter
+from dualplane.media.cameras.sources.mjpeg import JpegSplitter
 from dualplane.media.images.codec import encode_jpeg
 from tests.support.fakes.cameras import scene
 

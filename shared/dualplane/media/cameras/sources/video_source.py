@@ -1,7 +1,8 @@
-"""The packets of RTSP and USB cameras, through PyAV."""
+"""The packets of RTSP, RTMP and USB cameras, through PyAV."""
 
 import errno
 import os
+import re
 import select
 import socket
 import ssl
@@ -12,27 +13,61 @@ from typing import NoReturn
 from urllib.parse import quote, urlsplit
 
 import av
+import av.logging
 import psutil
 from av.container import InputContainer
 
 from dualplane.media.cameras import capture
 from dualplane.media.cameras.capture import CameraFault
-from dualplane.media.cameras.decoder import VideoPacket
+from dualplane.media.cameras.decoder import SourceItem
+from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, packets_of
 from dualplane.schemas.site.cameras import SourceOptions
 
 # The SDP names the codec, so there is nothing to gain from FFmpeg's seconds of probing.
-_QUICK_START = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
+_QUICK_START = NO_ANALYSIS | {"probesize": "32"}
+_USUAL_PORTS = {"RTSP": 554, "RTMP": 1935}
 
 
-def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[VideoPacket]:
+def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[SourceItem]:
     """`fail` is called from another thread."""
     settings = _QUICK_START | {
         "rtsp_transport": options.transport,
         "allowed_media_types": "video",
         "protocol_whitelist": "tcp,udp,rtp,tls",
         "buffer_size": str(2**21),
-        "tls_verify": str(int(options.verify_tls)),
     }
+    try:
+        with _connect(options, "rtsp", settings, fail) as container:
+            yield from packets_of(container, "RTSP")
+    except av.FFmpegError as error:
+        raise _explain(error, options, "RTSP") from None
+    raise capture.hung_up()
+
+
+def read_rtmp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[SourceItem]:
+    """As `read_rtsp`."""
+    av.logging.set_level(av.logging.ERROR)  # Only FFmpeg's log has the server's reason. It is never shown.
+    try:
+        with av.logging.Capture(local=False) as log:
+            container = _connect(options, "flv", BRIEF_ANALYSIS | {"protocol_whitelist": "rtmp,rtmps,tcp,tls"}, fail)
+    except av.FFmpegError as error:
+        raise _explain_rtmp(error, options, " ".join(f"[{part}] {text}" for _, part, text in log)) from None
+    finally:
+        av.logging.set_level(None)
+    try:
+        with container:
+            yield from packets_of(container, "RTMP")
+    except (av.ExitError, av.error.TimeoutError):
+        raise capture.fell_silent() from None
+    except av.FFmpegError:
+        pass
+    raise capture.hung_up()
+
+
+def _connect(
+    options: SourceOptions, demuxer: str, settings: dict[str, str], fail: Callable[[CameraFault], NoReturn]
+) -> InputContainer:
+    settings = settings | {"tls_verify": str(int(options.verify_tls))}
     if authorities := ssl.get_default_verify_paths().cafile:
         settings["ca_file"] = authorities
     # FFmpeg times out alike on an address that nobody has and on a camera that says nothing.
@@ -40,17 +75,13 @@ def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -
     check.daemon = True
     check.start()
     try:
-        with av.open(
-            _with_login(options), format="rtsp", options=settings, timeout=capture.ANSWER_S, metadata_errors="replace"
-        ) as container:
-            check.cancel()
-            yield from _packets(container)
-    except av.FFmpegError as error:
+        url = _with_login(options)
+        return av.open(url, "r", format=demuxer, options=settings, timeout=capture.ANSWER_S, metadata_errors="replace")
+    finally:
         check.cancel()
-        raise _explain_rtsp(error, options) from None
 
 
-def read_usb(device: str) -> Iterator[VideoPacket]:
+def read_usb(device: str) -> Iterator[SourceItem]:
     """A fault does not name the device, since the stream's tenant reads it in the results."""
     if not Path(device).exists():
         raise CameraFault("unreachable", "there is no such device; plug the camera in, or check the source")
@@ -58,11 +89,12 @@ def read_usb(device: str) -> Iterator[VideoPacket]:
         raise CameraFault("unauthorized", "this user may not open the device; add it to the group video")
     try:
         with av.open(device, format="v4l2", timeout=capture.ANSWER_S) as container:
-            yield from _packets(container)
+            yield from packets_of(container, "USB")
     except (av.FFmpegError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EBUSY:
             raise CameraFault("unreachable", "another program is using the device; stop that one") from None
         raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
+    raise capture.hung_up()
 
 
 def has_unread_data() -> bool:
@@ -71,17 +103,9 @@ def has_unread_data() -> bool:
     return bool(select.select(sockets, [], [], 0)[0])
 
 
-def _packets(container: InputContainer) -> Iterator[VideoPacket]:
-    stream = next(iter(container.streams.video), None)
-    if stream is None or stream.codec_context is None:
-        raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
-    yield from container.demux(stream)
-    raise capture.hung_up()
-
-
 def _with_login(options: SourceOptions) -> str:
-    url = options.source or ""
-    if options.username is None and options.password is None:
+    url = options.url
+    if options.has_login_in_query or (options.username is None and options.password is None):
         return url
     # Only what must be is escaped, because FFmpeg keeps no more than 127 characters of a login.
     login = ":".join(quote(str(part or ""), safe="!$&'()*,;=^{|}<>") for part in (options.username, options.password))
@@ -93,7 +117,19 @@ def _require_connection(fail: Callable[[CameraFault], NoReturn]) -> None:
         fail(capture.no_connection("nothing answers"))
 
 
-def _explain_rtsp(error: av.FFmpegError, options: SourceOptions) -> CameraFault:
+def _explain_rtmp(error: av.FFmpegError, options: SourceOptions, log: str) -> CameraFault:
+    if re.search(r"auth|credential|password|denied|forbidden", log, re.IGNORECASE) and "[rtmp" in log:
+        return capture.login_refused(options)
+    if re.search(r"Server error.*(not ?found|no such)", log, re.IGNORECASE):
+        return capture.no_such_path()
+    # Many servers refuse a viewer by hanging up.
+    if "Server error" in log or (error.errno == errno.EIO and not re.search(r"resolve|certificate|handshake", log)):
+        fix = "check that the stream is being sent to it, and the URL's path, key and login"
+        return CameraFault("unreachable", f"the server refused to play; {fix}")
+    return _explain(error, options, "RTMP")
+
+
+def _explain(error: av.FFmpegError, options: SourceOptions, medium: str) -> CameraFault:
     url = urlsplit(options.source or "")
     if isinstance(error, av.HTTPUnauthorizedError | av.HTTPForbiddenError):
         return capture.login_refused(options)
@@ -104,13 +140,14 @@ def _explain_rtsp(error: av.FFmpegError, options: SourceOptions) -> CameraFault:
     if isinstance(error, EOFError | ConnectionResetError | BrokenPipeError):
         return capture.hung_up()
     if isinstance(error, av.InvalidDataError):
-        return CameraFault("unreadable", "what answers is not an RTSP camera; check the port, which is usually 554")
+        fix = f"check the port, which is usually {_USUAL_PORTS[medium]}"
+        return CameraFault("unreadable", f"what answers is not an {medium} camera; {fix}")
     if error.errno == errno.EIO:  # FFmpeg's one word for a name that is unknown and for a failed handshake.
         try:
             socket.getaddrinfo(url.hostname, None)
         except (OSError, UnicodeError):
             return capture.no_connection("its name is unknown")
-        if url.scheme == "rtsps" and options.verify_tls:
+        if url.scheme in ("rtsps", "rtmps") and options.verify_tls:
             return CameraFault("unreachable", f"TLS failed: this is not its port, or {capture.UNTRUSTED}")
     if isinstance(error, av.HTTPError) or error.errno == errno.EPROTONOSUPPORT:
         return CameraFault("unreachable", "the camera refused to play; check the path, the transport and its viewers")

@@ -1,0 +1,1 @@
+"""Connects to each kind of camera, and yields what it sends."""
