@@ -92,6 +92,6 @@ class _TimedModel:
     def decode(self, images: Sequence[bytes], keep: Container[int], extra_s: float) -> DecodedBatch:
         return DecodedBatch(self._buffers, [0.0] * len(images))
 
-    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]:
+    def infer(self, batch: DecodedBatch, min_score: float | None, least_shown: float = 0.0) -> dict[int, Prediction]:
         self._engine.spend(len(batch.each_s) * self._core_s)
         return {position: Prediction(1, 1) for position in range(len(batch.each_s))}

@@ -29,9 +29,9 @@ class _PacedModel:
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
-    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]:
+    def infer(self, batch: DecodedBatch, min_score: float | None, least_shown: float = 0.0) -> dict[int, Prediction]:
         started_s = time.perf_counter()
-        predictions = self._model.infer(batch, min_score)
+        predictions = self._model.infer(batch, min_score, least_shown)
         whole_s = len(predictions) * self._frame_s * self._rng.uniform(1 - _SPREAD, 1 + _SPREAD)
         time.sleep(max(started_s + whole_s - time.perf_counter(), 0.0))
         return predictions

@@ -20,6 +20,7 @@ from dualplane.schemas.codec import Value
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.registry import DecoderUndecided, decoder_named, detect_decoder, reading_of
+from dualplane.vision.decoders.yolo_layouts import suppresses_in_graph
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, has_gaps, names_for
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, Size, as_size
@@ -41,6 +42,7 @@ _SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
 }
 """Mean and standard deviation, in RGB order."""
 _MAX_OPEN_BATCH = 32
+_TRACED_SUPPRESSION = "it suppresses overlaps itself, and such exports find nothing past the batch they were made with"
 # A graph with open sides may still work only at the size for which it was traced.
 _USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
 _USUAL_FRAME = (1920, 1080)
@@ -212,7 +214,11 @@ def configure(session: Session, choice: DecoderChoice, options: ModelOptions) ->
 
     max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
     session.limit_batches(max_batch)
-    if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
+    fault = None
+    if max_batch > 1:
+        is_unchecked = not session.signature.fixed_batch and reading.classes is None and suppresses_in_graph(trial)
+        fault = _TRACED_SUPPRESSION if is_unchecked else batch_fault(run, preprocessor.size, max_batch)
+    if fault:
         max_batch = 1
         session.limit_batches(max_batch)
     return ModelConfig(choice.decoder_name, preprocessor, reading, reporting, max_batch, fault)
@@ -247,7 +253,7 @@ def _trial(session: Session, preprocessor: Preprocessor, size: Size | None = Non
     check_finite(outputs)
     signature = session.signature
     output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
-    return Trial(outputs, size, output_names, input_names)
+    return Trial(outputs, size, output_names, input_names, session.properties)
 
 
 def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:

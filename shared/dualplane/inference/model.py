@@ -126,11 +126,16 @@ class Model:
             extra_s -= max(batch.each_s[position] - ORDINARY_DECODE_S, 0.0)
         return batch
 
-    def infer(self, batch: DecodedBatch, min_score: float | None = None) -> dict[int, Prediction]:
-        """A `min_score` below the model's threshold adds weaker detections after the usual ones, which stay as is."""
+    def infer(
+        self, batch: DecodedBatch, min_score: float | None = None, least_shown: float = 0.0
+    ) -> dict[int, Prediction]:
+        """A `min_score` below the model's threshold adds weaker detections after the usual ones, which stay as is.
+
+        Those of them below `least_shown` get no outline or key points.
+        """
         reporting = self._reporting
         if min_score is not None and min_score < reporting.threshold:
-            reporting = replace(reporting, threshold=min_score)
+            reporting = replace(reporting, threshold=min_score, least_shown=least_shown)
         predictions: dict[int, Prediction] = {}
         for buffer in batch.buffers:
             tensors = self._session.run_whole(self.preprocessor.normalise(buffer.pixels))

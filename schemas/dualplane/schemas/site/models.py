@@ -21,10 +21,10 @@ class ModelOptions(Value):
     """How to feed a model and read its output. What is left out comes from the model file or the decoder."""
 
     decoder: str | None = None
-    """`classify`, `detr`, `embedding`, `end2end`, `raw`, `rtdetr`, `scores_boxes`, `yolov5`, `yolov8`, `yolox`,
+    """classify, detr, embedding, end2end, obb, pose, raw, rtdetr, scores_boxes, segment, yolov5, yolov8, yolox,
     or a plug-in's name."""
     labels: str | tuple[str, ...] | None = None
-    """`coco`, a text file with one label a line, or a list."""
+    """`coco`, a file (one label a line, with or without ids; YAML; JSON), or a list."""
     threshold: Fraction = 0.3
     """Detections with a lower score are left out."""
     top_k: Annotated[int, Field(ge=1, le=100)] = 5

@@ -160,7 +160,7 @@ class SimulatedEngine:
                 batch.kept[position] = _BLACK
         return batch
 
-    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]:
+    def infer(self, batch: DecodedBatch, min_score: float | None, least_shown: float = 0.0) -> dict[int, Prediction]:
         assert isinstance(batch, _SimulatedBatch)
         self._clock_s += batch.taken_s
         return {n: Prediction(WIDTH, HEIGHT, [detection_in(picture)]) for n, picture in batch.pictures.items()}
@@ -206,8 +206,8 @@ class _ModelWithCost:
     def decode(self, images: Sequence[bytes | ResizedImage], keep: Container[int], extra_s: float) -> DecodedBatch:
         return self._engine.decode(images, keep, extra_s, self._cost)
 
-    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]:
-        return self._engine.infer(batch, min_score)
+    def infer(self, batch: DecodedBatch, min_score: float | None, least_shown: float = 0.0) -> dict[int, Prediction]:
+        return self._engine.infer(batch, min_score, least_shown)
 
     def predict_decoded(self, images: Sequence[DecodedImage | ResizedImage]) -> Iterator[Prediction]:
         return self._engine.predict_decoded(images, self._cost)

@@ -39,9 +39,14 @@ class StagePlan(NamedTuple):
         return self.spec.thresholds.get(OTHER_LABELS, self.model.record.options.threshold)
 
     @property
+    def least_shown(self) -> float:
+        """Nothing lower is in this stream's results."""
+        return min([self.threshold, *self.spec.thresholds.values()])
+
+    @property
     def least_score(self) -> float:
         """The model need not report anything lower for this stream."""
-        return min(self.threshold, WEAK_SCORE if self.spec.tracked else 1.0, *self.spec.thresholds.values())
+        return min(self.least_shown, WEAK_SCORE if self.spec.tracked else 1.0)
 
     def kept(self, detections: Sequence[Detection]) -> DetectionArrays:
         """What this stream wants of them: those that reach its thresholds and, if it is tracked, the weak ones."""

@@ -14,7 +14,8 @@ class DetectStage(BatchStage):
     def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
         batch = frames[0].batch
         assert batch is not None
-        found = replica.model.infer(batch, min(each.plan.least_score for each in frames))
+        least_score = min(each.plan.least_score for each in frames)
+        found = replica.model.infer(batch, least_score, min(each.plan.least_shown for each in frames))
         for frame in frames:
             prediction = found[frame.position]
             frame.fields.update(vars(prediction))

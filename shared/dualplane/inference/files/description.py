@@ -123,7 +123,12 @@ def _read_ultralytics(properties: Mapping[str, str]) -> Metadata:
     if labels and properties.get("task") == "classify":
         preprocessing |= {"fit": "crop", "mean": (0, 0, 0), "std": (255, 255, 255)}
         return Metadata(decoder="classify", labels=labels, preprocessing=preprocessing)
-    return Metadata(labels=labels, preprocessing=preprocessing)
+    decoder = None
+    if labels and properties.get("task") in ("segment", "pose", "obb"):
+        decoder = properties["task"]
+    elif properties.get("head") == "RTDETRDecoder":
+        decoder = "rtdetr"
+    return Metadata(decoder=decoder, labels=labels, preprocessing=preprocessing)
 
 
 def _class_names(names: object) -> Labels:

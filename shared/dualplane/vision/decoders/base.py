@@ -1,6 +1,6 @@
 """The types that every decoder is made of, and what helps to recognise a model by its outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +36,8 @@ class Reporting:
     """Empty where classes go by their numbers."""
     threshold: float
     top_k: int
+    least_shown: float = 0.0
+    """Weaker detections only guide the tracker, so they need no outline or key points."""
 
     @property
     def raw_threshold(self) -> float:
@@ -60,6 +62,8 @@ class Trial:
     size: Size
     output_names: tuple[str, ...]
     input_names: tuple[str, ...]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The file's `metadata_props`."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
 from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
 from dualplane.vision.decoders.boxes import corners, find_pair, pixels_per_unit, report_arrays
-from dualplane.vision.decoders.yolo import ends_in_score_and_class, is_grid
+from dualplane.vision.decoders.yolo_layouts import ends_in_score_and_class, is_grid
 from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
 
@@ -41,7 +41,7 @@ def _match_table(trial: Trial) -> Reading | None:
         return None
     if ends_in_score_and_class(rows):
         return Reading(_decode_table, classes=None)
-    if not is_unit_scale(rows):
+    if not is_unit_scale(rows) or not rows.any():  # Only a YOLO with suppression in its graph gives rows of zeros.
         return None
     is_certain = len(rows) == _RTDETR_QUERIES and not any(is_grid(count, trial.size) for count in rows.shape)
     return Reading(_decode_table, rows.shape[1] - 4, is_certain)

@@ -13,7 +13,7 @@ from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading
 from dualplane.vision.decoders.detr import DETR, RTDETR
 from dualplane.vision.decoders.scores_boxes import SCORES_BOXES
 from dualplane.vision.decoders.whole_image import CLASSIFY, EMBEDDING, RAW
-from dualplane.vision.decoders.yolo import END2END, YOLOV5, YOLOV8, YOLOX
+from dualplane.vision.decoders.yolo import END2END, OBB, POSE, SEGMENT, YOLOV5, YOLOV8, YOLOX
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, label_counts
 from dualplane.vision.preprocessing import Placement, Preprocessing
@@ -26,9 +26,12 @@ DECODERS: Mapping[str, Decoder] = {
     "detr": DETR,
     "embedding": EMBEDDING,
     "end2end": END2END,
+    "obb": OBB,
+    "pose": POSE,
     "raw": RAW,
     "rtdetr": RTDETR,
     "scores_boxes": SCORES_BOXES,
+    "segment": SEGMENT,
     "yolov5": YOLOV5,
     "yolov8": YOLOV8,
     "yolox": YOLOX,
@@ -40,6 +43,8 @@ _ALIASES = {
     "yolo11": "yolov8",
     "yolov11": "yolov8",
     "yolov10": "end2end",
+    "yolo12": "yolov8",
+    "yolo26": "yolov8",
     "ultraface": "scores_boxes",
 }
 

@@ -1,4 +1,4 @@
-// What is drawn over a frame: masks, zones, lines, boxes and the trails of tracks. Points run from 0 to 1.
+// What is drawn over a frame: masks, zones, lines, boxes, outlines, key points and tracks' trails. Points run from 0 to 1.
 
 import { svg } from "./dom.js";
 import { percent } from "./format.js";
@@ -6,6 +6,7 @@ import { percent } from "./format.js";
 const COLOURS = 6;
 const TRAIL_POINTS = 12;
 const LABELS_SHOWN = 12;
+const LEAST_POINT_SCORE = 0.5;
 
 export const at = (share) => `${(share * 100).toFixed(2)}%`;
 
@@ -34,6 +35,7 @@ export function overlay(preview, trails) {
       zones.map(([, { points }]) => svg("polygon", { class: "zone", points })),
       lines.map(([, { points }]) => svg("polyline", { class: "line", points })),
       preview.detections.filter((each) => trails.has(each.track_id)).map(trail),
+      preview.detections.filter((each) => each.outline).map((each) => outline(each, preview)),
     ),
     masks.map(([name, mask]) => shapeName(maskName(name, mask), mask.points, "mask-name")),
     [...zones, ...lines].map(([name, { points }]) => shapeName(name, points, "shape-name")),
@@ -57,6 +59,16 @@ function shapeName(name, points, kind) {
   return svg("text", { class: kind, "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
 }
 
+function outline(detection, { width, height }) {
+  const points = detection.outline.map(([x, y]) => [x / width, y / height]);
+  return svg("polygon", { class: `outline ${colour(detection)}`, points });
+}
+
+const keyPoints = ({ keypoints = [] }, { width, height }) =>
+  keypoints
+    .filter(([, , score]) => score >= LEAST_POINT_SCORE)
+    .map(([x, y]) => svg("circle", { cx: at(x / width), cy: at(y / height), r: 2.5 }));
+
 function box(detection, preview, isLabelled) {
   const [left, top, right, bottom] = edges(detection, preview);
   const track = detection.track_id === null ? null : `#${detection.track_id}`;
@@ -65,6 +77,7 @@ function box(detection, preview, isLabelled) {
     "g",
     { class: `box ${colour(detection)}` },
     svg("rect", { x: at(left), y: at(top), width: at(right - left), height: at(bottom - top) }),
+    keyPoints(detection, preview),
     isLabelled && svg("text", { x: at(left), y: at(top), dx: 3, dy: top < 0.1 ? 13 : -4 }, words),
   );
 }
