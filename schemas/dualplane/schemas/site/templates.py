@@ -15,6 +15,7 @@ from dualplane.schemas.errors import InvalidInput, KeyPath, suggest
 from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.site.cameras import SourceOptions
 from dualplane.schemas.site.error_messages import shorten, validate
+from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import Site, StreamSpec
 
 Fields = dict[str, Any]
@@ -33,12 +34,18 @@ StreamTemplate = create_model(
 )
 
 
+def _allow_overrides(schema: Fields) -> None:
+    """For editors: a stream with a template needs no model, and may give just a part of a zone or the like."""
+    whole = {key: schema.pop(key) for key in ("properties", "required")}
+    single = [key for key, each in StreamSpec.model_fields.items() if not FieldType(each.annotation).takes_keys]
+    overriding = {"properties": {key: whole["properties"][key] for key in single}, "required": ["template"]}
+    schema["anyOf"] = [whole, overriding]
+
+
 class StreamEntry(StreamSpec):
     """A stream, as a site file has it."""
 
-    model_config = ConfigDict(
-        json_schema_extra={"required": [], "anyOf": [{"required": ["model"]}, {"required": ["template"]}]}
-    )
+    model_config = ConfigDict(json_schema_extra=_allow_overrides)
 
     template: PlainName | tuple[PlainName, ...] | None = None
     """Keys of `templates`. A later one overrides an earlier one, and the stream's own settings override all."""

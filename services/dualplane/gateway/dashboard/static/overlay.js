@@ -37,8 +37,8 @@ export function overlay(preview, trails) {
       preview.detections.filter((each) => trails.has(each.track_id)).map(trail),
       preview.detections.filter((each) => each.outline).map((each) => outline(each, preview)),
     ),
-    masks.map(([name, mask]) => shapeName(maskName(name, mask), mask.points, "mask-name")),
-    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points, "shape-name")),
+    masks.map(([name, mask]) => maskName(name, mask)),
+    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points)),
     preview.detections.map((each, rank) => box(each, preview, rank < LABELS_SHOWN)),
     preview.classes.map((each) => svg("text", { x: 8, y: 18 }, `${each.label} ${percent(each.score)}`)),
   ];
@@ -50,13 +50,19 @@ const colour = ({ label }) => `colour-${[...label].reduce((total, each) => total
 
 const hidesAll = ({ only, labels }) => !only && !labels.length;
 
-const maskName = (name, mask) => (hidesAll(mask) ? name : `${name} (${mask.labels.join(", ") || mask.only})`);
+/** In its middle, since the name at a corner could be taken for that of the area beside it. */
+function maskName(name, mask) {
+  const [x, y] = [0, 1].map((axis) => mask.points.reduce((sum, point) => sum + point[axis], 0) / mask.points.length);
+  const [across, anchor] = x > 0.85 ? [0.99, "end"] : x < 0.15 ? [0.01, "start"] : [x, "middle"];
+  const words = hidesAll(mask) ? name : `${name} (${mask.labels.join(", ") || mask.only})`;
+  return svg("text", { class: "mask-name", x: at(across), y: at(y), dy: 4, "text-anchor": anchor }, words);
+}
 
-function shapeName(name, points, kind) {
+function shapeName(name, points) {
   const [x, y] = points.reduce((lowest, point) => (point[1] > lowest[1] ? point : lowest));
   const toTheLeft = x > 0.7;
   const place = { x: at(x), y: at(Math.max(y, 0.15)), dx: toTheLeft ? -6 : 6, dy: -6 };
-  return svg("text", { class: kind, "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
+  return svg("text", { class: "shape-name", "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
 }
 
 function outline(detection, { width, height }) {
