@@ -58,7 +58,8 @@ def rotated_corners(boxes: Floats) -> Floats:
     """From rows of centre, size and angle in radians, clockwise on the screen, to four corners for each."""
     across, down = (_UNIT_SQUARE * boxes[:, None, 2:4]).transpose(2, 0, 1)
     cos, sin = np.cos(boxes[:, 4:]), np.sin(boxes[:, 4:])
-    return np.stack([across * cos - down * sin, across * sin + down * cos], axis=2) + boxes[:, None, :2]
+    turned: Floats = np.stack([across * cos - down * sin, across * sin + down * cos], axis=2)
+    return turned + boxes[:, None, :2]
 
 
 def within_frame(corners: Floats, placement: Placement) -> Floats:
