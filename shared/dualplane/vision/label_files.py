@@ -1,5 +1,6 @@
 """The forms of a labels file: a name a line, lines that start with an id, YAML and JSON. Pure."""
 
+import csv
 import json
 import re
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _SYNSET = re.compile(r"n\d{8}[\s:,]+(?P<name>[^,]+).*")
 """ImageNet's `n01440764 tench, Tinca tinca`. Of its synonyms the first is the label, as in the catalog."""
 _DOCUMENT = re.compile(r"""\A\s*(\{|\[\s*["'{]|\[.*\]\Z)|^names\s*:""", re.MULTILINE)
 """How YAML or JSON shows under another suffix. A first label such as `[background]` does not match."""
+_ID_HEADING = re.compile(r"((class|label|category)[ _]?)?(id|index|idx)", re.IGNORECASE)
+_NAME_HEADING = re.compile(r"((class|label|category|display)[ _]?)?name|label|class|category", re.IGNORECASE)
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 
 
@@ -40,11 +43,29 @@ def parse_labels(lines: Sequence[str], suffix: str) -> tuple[str, ...]:
     text = "\n".join(lines).rstrip()
     if not text:
         raise InvalidInput("is empty; write one label a line")
-    names = _from_document(text, suffix) or _from_lines([line.strip() for line in text.splitlines()])
+    names = _from_document(text, suffix) or _from_lines(_without_other_columns(text.splitlines()))
     return tuple(found["name"].strip() if (found := _SYNSET.fullmatch(name)) else name for name in names)
 
 
+def _without_other_columns(lines: list[str]) -> list[str]:
+    """Of a table whose header names the ids and the labels, only those two, in that order."""
+    for delimiter in ",;\t":
+        try:
+            headings = [cell.strip() for cell in next(csv.reader(lines[:1], delimiter=delimiter), [])]
+            ids, names = (
+                [at for at, each in enumerate(headings) if kind.fullmatch(each)]
+                for kind in (_ID_HEADING, _NAME_HEADING)
+            )
+            if ids and names:
+                rows = (row + [""] * len(headings) for row in csv.reader(lines, delimiter=delimiter))
+                return [f"{row[ids[0]].strip().removesuffix('.0')}\t{row[names[0]]}" for row in rows]
+        except csv.Error:
+            continue
+    return lines
+
+
 def _from_lines(lines: list[str]) -> list[str]:
+    lines = [line.strip() for line in lines]
     written = {at: line for at, line in enumerate(lines, 1) if line.strip(",;") and not line.startswith("#")}
     numbered = {at: found for at, line in written.items() if (found := _numbered(line))}
     unnamed = sum(line.isdecimal() for line in written.values())
@@ -72,7 +93,8 @@ def _numbered(line: str) -> _NumberedLine | None:
     name = found["name"].rstrip(",;\t ")
     if quoted := _QUOTED.fullmatch(name):
         name = quoted[2].strip()
-    return _NumberedLine(int(found["id"]), name, has_mark=bool(found["mark"]) and not name[:1].isdigit())
+    is_one_number = name[:1].isdigit() and line[found.start("name") - 1] in ",:"  # As in `0,5 l` or `16:9`.
+    return _NumberedLine(int(found["id"]), name, has_mark=bool(found["mark"]) and not is_one_number)
 
 
 def _are_ids(numbered: list[_NumberedLine], lines: int) -> bool:
