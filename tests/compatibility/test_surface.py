@@ -68,7 +68,8 @@ def surface():
 
 def test_the_public_surface_is_as_listed():
     listed, found = set(LISTED.read_text().splitlines()), surface()
-    assert sorted(listed - found) == [], "users' programs may need these; bring them back"
+    now_optional = {each.removesuffix("?") for each in found}
+    assert sorted(listed - found - now_optional) == [], "users' programs may need these; bring them back"
     assert sorted(found - listed) == [], (
         f"these would have to be kept for ever; hide them, or add them to {LISTED.name}"
     )

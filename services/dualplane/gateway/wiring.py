@@ -128,7 +128,7 @@ class Wiring:
 
         # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.
         self.repair_queues = partial(repair_queues, writer, queues, topology, self.brokers)
-        video_jobs = VideoJobController(writer, job_files, data, spawn)
+        video_jobs = VideoJobController(writer, membership, job_files, data, spawn)
         outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
         self.store_changed = asyncio.Event()
 

@@ -149,6 +149,7 @@ class Jobs(_Wrapper):
     submit_video = _blocking(AsyncJobs.submit_video)
     submit_container = _blocking(AsyncJobs.submit_container)
     get = _blocking(AsyncJobs.get)
+    report = _blocking(AsyncJobs.report)
     list = _blocking(AsyncJobs.list)
     cancel = _blocking(AsyncJobs.cancel)
     wait = _blocking(AsyncJobs.wait)

@@ -4,21 +4,35 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
+from dualplane.client.video_files import LocalVideo, find_videos, local_zone
 from dualplane.runtime.service.timing import backoff, now_s
 from dualplane.schemas.api import jobs
-from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, UploadedVideo, VideoWork
-from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable, validated
-from dualplane.schemas.limits import MAX_VIDEO_BYTES, MIB
+from dualplane.schemas.api.jobs import (
+    ContainerWork,
+    Grouping,
+    Job,
+    JobRequest,
+    UnusedVideos,
+    UploadedVideo,
+    VideoFile,
+    VideoReport,
+    VideoRequest,
+)
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, Unavailable, validated
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.names import tenant_of
 
 Answer = TypeVar("Answer")
 
 _POLL_S = 0.25
 _OUTAGE_LIMIT_S = 60.0
+_DISCARD_TIMEOUT_S = 5.0
 _NO_FILE_YET = "0" * 32
 
 
@@ -30,21 +44,45 @@ class Jobs:
 
     async def submit_video(
         self,
-        path: Path | str,
+        path: Path | str | Sequence[Path | str],
         *,
-        model: str,
+        model: str | None = None,
+        like: str | None = None,
         fps: float | None = None,
-        track: bool = False,
+        track: bool | None = None,
+        start: datetime | str | None = None,
+        timezone: str | None = None,
         tenant: str | None = None,
         name: str | None = None,
         user: str | None = None,
         priority: int = 0,
+        on_progress: Callable[[int, int], object] | None = None,
     ) -> Job:
-        """Uploads a video, to be run through `model`. The job's log then has each frame's result, one a line."""
-        work = validated(VideoWork, file=_NO_FILE_YET, model=model, fps=fps, track=track)
+        """Uploads a video, a folder of them, or a list of either. The job's log then has each frame's result.
+
+        They are run through `model`, or with the settings of the stream `like`. `start` is when the first was recorded,
+        and `timezone` is that of the recorder's clock, by default this computer's. The job's `notes` say which times
+        were used. `on_progress` is called with the bytes sent so far, and those to send in all.
+        """
+        paths = [Path(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+        videos, left_out = await asyncio.to_thread(find_videos, paths)
+        work = validated(
+            VideoRequest,
+            files=[VideoFile(file=_NO_FILE_YET, name=video.name) for video in videos],
+            left_out=left_out,
+            like=like,
+            model=model,
+            fps=fps,
+            track=track,
+            start=start.isoformat() if isinstance(start, datetime) else start,
+            timezone=timezone or local_zone(),
+        )
+        tenant = tenant or (tenant_of(like) if like and "/" in like else None)
         request = validated(JobRequest, work=work, tenant=tenant, name=name, user=user, priority=priority)
-        work = work.model_copy(update={"file": await self._upload(Path(path), tenant)})
-        return await self._submit(request.model_copy(update={"work": work}))
+        size = {"size_bytes": str(sum(video.size_bytes for video in videos))}
+        await self._gateway.call("POST", "jobs/check", request, query=size, timeout_s=MODEL_TIMEOUT_S)
+        async with self._uploaded(videos, tenant, on_progress) as files:
+            return await self._submit(request.model_copy(update={"work": work.model_copy(update={"files": files})}))
 
     async def submit_container(
         self,
@@ -71,6 +109,10 @@ class Jobs:
     async def get(self, job: str) -> Job:
         """The job's state and progress now."""
         return await self._gateway.ask(Job, "GET", _route(job))
+
+    async def report(self, job: str, *, by: Grouping | None = None) -> VideoReport:
+        """A video job's files, and its counts so far: in all, or by `hour`, `day`, `file` or `label`."""
+        return await self._gateway.ask(VideoReport, "GET", f"{_route(job)}/report", query={"by": by} if by else None)
 
     async def list(self, *, ended: int = 20) -> list[Job]:
         """Every job that has not ended, and the last `ended` that have."""
@@ -113,17 +155,41 @@ class Jobs:
     async def _submit(self, request: JobRequest) -> Job:
         return await self._gateway.ask(Job, "POST", "jobs", request, timeout_s=MODEL_TIMEOUT_S)
 
-    async def _upload(self, path: Path, tenant: str | None) -> str:
-        with await asyncio.to_thread(_open_video, path) as file:
-            size_bytes = os.fstat(file.fileno()).st_size
-            if not size_bytes:
-                raise InvalidInput(f"{path} is empty, or is not a plain file; give a video file")
-            if size_bytes > MAX_VIDEO_BYTES:
-                raise TooLarge(f"a video may have {MAX_VIDEO_BYTES // 1024 // MIB} GiB at most; split it")
-            query = {"tenant": tenant} if tenant else None
-            body = _chunks(file, size_bytes)
-            answer = await self._gateway.call("POST", "job-videos", body, query=query, size_bytes=size_bytes)
-        return UploadedVideo.model_validate_json(answer).file
+    @contextlib.asynccontextmanager
+    async def _uploaded(
+        self, videos: Sequence[LocalVideo], tenant: str | None, on_progress: Callable[[int, int], object] | None
+    ) -> AsyncIterator[tuple[VideoFile, ...]]:
+        """If no job comes of them they are discarded, or they would take the room that another try needs."""
+        query, files = {"tenant": tenant} if tenant else None, []
+        sent_bytes, total_bytes = 0, sum(video.size_bytes for video in videos)
+
+        async def body(video: LocalVideo) -> AsyncIterator[bytes]:
+            nonlocal sent_bytes
+            async for chunk in _chunks(video):
+                yield chunk
+                sent_bytes += len(chunk)
+                if on_progress:
+                    on_progress(sent_bytes, total_bytes)
+
+        try:
+            for video in videos:
+                file = None
+                # One that has gone meanwhile, as a recorder's oldest file does, is reported like an empty one.
+                with contextlib.suppress(OSError):
+                    if size := video.size_bytes:
+                        answer = await self._gateway.call(
+                            "POST", "job-videos", body(video), query=query, size_bytes=size
+                        )
+                        file = UploadedVideo.model_validate_json(answer).file
+                files.append(VideoFile(file=file, name=video.name))
+            yield tuple(files)
+        except BaseException:
+            unused = UnusedVideos(files=[each.file for each in files if each.file])
+            with contextlib.suppress(DualplaneError):
+                await self._gateway.call(
+                    "POST", "job-videos/discard", unused, query=query, timeout_s=_DISCARD_TIMEOUT_S
+                )
+            raise
 
 
 def _route(job: str) -> str:
@@ -132,20 +198,15 @@ def _route(job: str) -> str:
     return f"jobs/{quote(job)}"
 
 
-def _open_video(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path} ({error.strerror}); give a video file") from None
-
-
-async def _chunks(file: BinaryIO, size_bytes: int) -> AsyncIterator[bytes]:
+async def _chunks(video: LocalVideo) -> AsyncIterator[bytes]:
     """No more than it had at first, since a recording may still grow."""
-    while size_bytes:
-        if not (chunk := await asyncio.to_thread(file.read, min(MIB, size_bytes))):
-            raise InvalidInput("the video shrank while it was being sent; submit it again")
-        size_bytes -= len(chunk)
-        yield chunk
+    left_bytes = video.size_bytes
+    with await asyncio.to_thread(video.path.open, "rb") as file:
+        while left_bytes:
+            if not (chunk := await asyncio.to_thread(file.read, min(MIB, left_bytes))):
+                raise InvalidInput(f"{video.path} shrank while it was being sent; submit it again")
+            left_bytes -= len(chunk)
+            yield chunk
 
 
 async def _with_retries(ask: Callable[[], Awaitable[Answer]]) -> Answer:

@@ -11,7 +11,7 @@ from dualplane.gateway.jobs import files
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control.jobs import VideoFrameMeta
+from dualplane.schemas.control.jobs import Segment, VideoFrameMeta, VideoPlan
 from dualplane.schemas.names import job_stream, routing_key
 from dualplane.schemas.records.jobs import JobProgress, JobRecord
 from dualplane.schemas.wire.queues import durable_queue
@@ -20,6 +20,7 @@ from tests.support.waiting import eventually
 
 FRAMES = 12
 JOB = JobRecord(name="a" * 12, tenant="shop", user="ann", work=VideoWork(file="0" * 32, model="m"), submitted_at=0)
+PLAN = VideoPlan(segments=[Segment(file=JOB.work.file, name="door.mp4", recording=1)])
 STREAM = job_stream(JOB.tenant, JOB.name)
 
 
@@ -33,7 +34,7 @@ class CollectorHarness:
     async def start(self):
         await self.stop()
         self.collector = ResultCollector(
-            JOB, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)}
+            JOB, PLAN, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)}
         )
         self.task = asyncio.create_task(self.collector.run())
         await eventually(lambda: self.collector.holds_lock)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -115,7 +116,8 @@ async def test_a_container_needs_an_allowed_image_and_is_seen_only_in_its_tenant
                 await call(job.id)
     assert "hunter2" not in (await http.get("/v1/jobs")).text + (await http.get("/v1/status")).text
     assert (await http.put(f"/v1/jobs/{job.id}/log/1?offset=0", content=b"forged")).status_code == 403
-    assert [(await http.get(f"/v1/jobs/{job.id}/{part}")).status_code for part in ("cue", "video")] == [403, 403]
+    for part in ("start", f"videos/{32 * '0'}"):
+        assert (await http.get(f"/v1/jobs/{job.id}/{part}")).status_code == 403
 
     await cluster.jobs.cancel(job.id)
     assert (await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)).state == "cancelled"
@@ -162,3 +164,14 @@ def test_videos_are_bounded_for_each_tenant_and_swept_once_their_jobs_have_ended
     assert [path.exists() for path in paths] == [True, False, True]
     kept.sweep((), videos=paths[:1], used=(), now=now + 4000)
     assert [path.exists() for path in paths] == [True, False, False]
+
+
+def test_the_first_files_of_a_folder_are_kept_for_as_long_as_its_upload_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
+    kept, paths = JobFiles(tmp_path), []
+    for tenant, at in (("shop", 0), ("shop", 7000), ("yard", 0)):
+        with kept.new_video(tenant, 6) as (file, _):
+            paths.append(kept.video(tenant, file))
+        os.utime(paths[-1], (at, at))
+    kept.sweep((), videos=(), used=(), now=7200)
+    assert [path.exists() for path in paths] == [True, True, False]

@@ -1,16 +1,20 @@
 """Batch jobs: what users ask for, and what they are told."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from dualplane.schemas.codec import Value
-from dualplane.schemas.limits import MIB
-from dualplane.schemas.names import PlainName
+from dualplane.schemas.limits import MAX_FILE_NAME_CHARACTERS, MAX_JOB_FILES, MIB
+from dualplane.schemas.local_times import date_and_time, time_zone
+from dualplane.schemas.names import PlainName, scoped_name
 from dualplane.schemas.site.spec import DeviceType, Fps, Priority
 from dualplane.schemas.units import Bytes
 
 FinalState = Literal["succeeded", "failed", "cancelled"]
+TimeSource = Literal["name", "header", "start", "estimate"]
+Grouping = Literal["hour", "day", "file", "label"]
 
 
 def _printable(text: str) -> str:
@@ -25,20 +29,76 @@ def _without_nul(text: str) -> str:
     return text
 
 
+def _accepted_by(parse: Callable[[str], object]) -> AfterValidator:
+    """Keeps the text as it was written."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
+UploadId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Label = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_printable)]
 Argument = Annotated[str, Field(max_length=16_384), AfterValidator(_without_nul)]
 Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$", max_length=255)]
 
 
-class VideoWork(Value):
-    """A job that runs a model over an uploaded video."""
+class VideoFile(Value):
+    """One of the files of a video job."""
+
+    file: UploadId | None = None
+    """What the gateway called it when it was uploaded. None if it was empty or could not be opened."""
+    name: Annotated[str, Field(min_length=1, max_length=MAX_FILE_NAME_CHARACTERS), AfterValidator(_printable)]
+    """With any folders, and `/` between them. Its results carry this name, and its time is read from it."""
+
+
+class VideoRequest(Value):
+    """Asks for a job that runs a model over uploaded videos."""
 
     type: Literal["video"] = "video"
-    file: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-    """What the gateway called it when it was uploaded."""
+    file: UploadId | None = None
+    """Short for `files` with one file that has no name."""
+    files: tuple[VideoFile, ...] = ()
+    left_out: Annotated[dict[Label, Annotated[int, Field(ge=1, le=10**9)]], Field(max_length=100)] = {}
+    """How many other files the folder had, by their suffix. It only goes into the job's notes."""
+    like: Annotated[str, _accepted_by(scoped_name)] | None = None
+    """A stream of the job's tenant, whose settings are copied. `model`, `fps` and `track` take the place of its own."""
+    model: PlainName | None = None
+    fps: Fps | None = None
+    """The rate that the videos are sampled at. By default that of `like`, or else every frame is run."""
+    track: bool | None = None
+    start: Annotated[str, _accepted_by(date_and_time)] | None = None
+    """When the first file was recorded, such as `2026-05-04 09:30:00`. By default the files tell."""
+    timezone: Annotated[str, _accepted_by(time_zone)] = "UTC"
+    """For the times in names and in `start` that have none, and for counts by hour or day."""
+
+    @property
+    def videos(self) -> tuple[VideoFile, ...]:
+        return (VideoFile(file=self.file, name="video"),) if self.file else self.files
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not (self.model or self.like):
+            raise ValueError("a video job needs a model; give model, or a stream to copy as like")
+        if bool(self.file) == bool(self.files) or not any(each.file for each in self.videos):
+            raise ValueError("give either file or files, with at least one video that was uploaded")
+        if len(self.files) > MAX_JOB_FILES:
+            raise ValueError(f"a job may have {MAX_JOB_FILES:,} files, not {len(self.files):,}; submit them in parts")
+        if len({each.name for each in self.files}) < len(self.files):
+            raise ValueError("two files have the same name; put their folders before it, as in monday/door.mp4")
+        return self
+
+
+class VideoWork(Value):
+    """A job that runs a model over uploaded videos."""
+
+    type: Literal["video"] = "video"
+    file: UploadId
+    """The first of them. The job's plan, in the gateway's folder, has them all."""
     model: PlainName
     fps: Fps | None = None
-    """The rate that the video is sampled at. By default every frame is run."""
     track: bool = False
 
 
@@ -66,7 +126,7 @@ Work = Annotated[VideoWork | ContainerWork, Field(discriminator="type")]
 class JobRequest(Value):
     """Submits a job."""
 
-    work: Work
+    work: Annotated[VideoRequest | ContainerWork, Field(discriminator="type")]
     tenant: PlainName | None = None
     """By default the token's own, or else `default`."""
     name: Label | None = None
@@ -82,6 +142,17 @@ class Duration(Value):
     low_s: float
     median_s: float
     high_s: float
+
+
+class Count(Value):
+    """How many objects crossed a line in one direction, or entered a zone."""
+
+    group: str | None = None
+    """The hour, day, file or label, where counts are divided by one."""
+    line: str | None = None
+    direction: str | None = None
+    zone: str | None = None
+    count: int
 
 
 class Job(Value):
@@ -112,6 +183,10 @@ class Job(Value):
     predicted_start: float | None = None
     predicted_end: float | None = None
     predicted_duration: Duration | None = None
+    notes: list[str] = []
+    """Of a video job: where its times come from, which files are joined, and what was left out."""
+    counts: list[Count] = []
+    """Of a video job so far: one for each zone, and for each direction of each line."""
 
     @property
     def has_ended(self) -> bool:
@@ -124,7 +199,38 @@ class JobList(Value):
     jobs: list[Job]
 
 
+class FileReport(Value):
+    """One file of a video job."""
+
+    name: str
+    recording: int | None
+    """Files with the same number are one recording. None if it cannot be read."""
+    starts_at: float | None
+    """The Unix time of its first frame, if that is known."""
+    time_from: str | None
+    """`name`, `header`, `start` or `estimate`. The list may grow."""
+    duration_s: float
+    frames: int
+    """How many have a result so far."""
+    failure: str | None
+
+
+class VideoReport(Value):
+    """What a video job has found so far."""
+
+    timezone: str
+    files: list[FileReport]
+    """In the order in which they run."""
+    counts: list[Count]
+
+
 class UploadedVideo(Value):
     """The name by which a job's `file` refers to an uploaded video."""
 
     file: str
+
+
+class UnusedVideos(Value):
+    """Uploads that are no longer wanted."""
+
+    files: Annotated[list[UploadId], Field(max_length=MAX_JOB_FILES)]

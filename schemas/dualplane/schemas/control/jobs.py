@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.api.jobs import ContainerWork, TimeSource
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.records.jobs import Attempt
 from dualplane.schemas.wire.results import Result
@@ -104,25 +104,82 @@ def job_source(job: str, take: str | None) -> str:
     return f"{_SOURCE_PREFIX}{job}:{take or ''}"
 
 
-class VideoStart(Value):
-    """Where and at what rate an ingest service is to read a job's video."""
+class VideoFacts(Value):
+    """What a video's header says."""
 
+    size: tuple[int, int]
+    rate: float
+    duration_s: float
+    first_timestamp_s: float = 0.0
+    created_at: float | None = None
+
+
+class Segment(Value):
+    """One file of a video job, and its place in a recording."""
+
+    file: str | None
+    name: str
+    failure: str | None = None
+    """Why it cannot be read at all. It then has none of the rest."""
+    recording: int | None = None
+    starts_at: float | None = None
+    """The Unix time of its first frame."""
+    time_from: TimeSource | None = None
+    start_s: float = 0.0
+    """From the start of its recording."""
+    repeats_s: float = 0.0
+    """So much of its start is also in the file before, and is not run again."""
+    duration_s: float = 0.0
+    rate: float = 0.0
+
+
+class VideoPlan(Message):
+    """A video job's files, in the order in which they run. It never changes, and is too large for the store."""
+
+    kind: ClassVar[str] = "video-plan"
+    segments: list[Segment]
+    timezone: str = "UTC"
+    lines: list[str] = []
+    zones: list[str] = []
+
+
+class FilePosition(Value):
+    """A file's place in the plan, and the number of its first frame."""
+
+    file: int = 0
+    frame: int = 0
+
+
+class VideoStart(Value):
+    """Where and at what rate an ingest service is to read a job's videos."""
+
+    segments: list[Segment]
+    position: FilePosition
+    """Reading starts there."""
     skip: int
-    """So many frames have their results already."""
+    """The frames below this number are not sent."""
     fps: float | None
-    size_bytes: int
-    starts_at: float = 0.0
-    """The Unix time that the video's start is given, which is the same whenever it is read."""
+    submitted_at: float
+    """The clock of a recording whose time is not known starts here. No result in the log shows it."""
+
+
+class FileFailure(Value):
+    """An ingest service tells the gateway that it could not read all of a file."""
+
+    reason: str
 
 
 class VideoFrameMeta(Value):
     """The `meta` of a video job's frame. After the last frame comes one without an image, which is the end."""
 
     frame: int
+    """Its number in the whole job."""
+    file: int = 0
+    """The place of its file in the plan."""
     offset_s: float = 0.0
-    expected: int | None = None
     is_end: bool = False
     failure: str | None = None
+    """Only in an end that an earlier release has queued."""
 
     @classmethod
     def of(cls, result: Result) -> Self | None:

@@ -2,15 +2,17 @@
 
 from typing import ClassVar
 
-from dualplane.schemas.api.jobs import Duration, FinalState, Work
+from dualplane.schemas.api.jobs import Count, Duration, FinalState, VideoWork, Work
 from dualplane.schemas.codec import Value
 from dualplane.schemas.records.base import DesiredRecord, Record, RecordWithSecrets
+from dualplane.schemas.site.spec import StreamSpec
 
 
 class JobRecord(RecordWithSecrets):
     """A job that has not ended. A gateway writes it, and the scheduler deletes it once it is a `PastJob`."""
 
     kind: ClassVar[str] = "job"
+    v: ClassVar[int] = 3
     tenant: str
     user: str
     label: str | None = None
@@ -18,6 +20,22 @@ class JobRecord(RecordWithSecrets):
     work: Work
     submitted_at: float
     cancelled: bool = False
+    settings: StreamSpec | None = None
+    """What a video job runs with. None if an earlier release stored it, which had only those of its `work`."""
+    notes: list[str] = []
+
+    @property
+    def least_v(self) -> int:
+        return 3 if self.settings else super().least_v
+
+    @property
+    def video_settings(self) -> StreamSpec:
+        assert isinstance(self.work, VideoWork)
+        return self.settings or StreamSpec(model=self.work.model, fps=self.work.fps, track=self.work.track)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return self.video_settings.models if isinstance(self.work, VideoWork) else ()
 
 
 class Attempt(Value):
@@ -56,6 +74,7 @@ class JobProgress(Record):
     kind: ClassVar[str] = "job-progress"
     frames_done: int = 0
     frames_expected: int | None = None
+    counts: list[Count] = []
     ending: FinalState | None = None
     reason: str | None = None
 
@@ -74,7 +93,7 @@ class PastJob(Record):
 
     kind: ClassVar[str] = "past-job"
     job: JobRecord
-    """Without its variables."""
+    """Without its variables and its settings."""
     state: FinalState
     reason: str | None = None
     exit_code: int | None = None
@@ -82,6 +101,7 @@ class PastJob(Record):
     """The last."""
     preemptions: int = 0
     ended_at: float
+    counts: list[Count] = []
 
     @property
     def duration_s(self) -> float | None:

@@ -76,6 +76,7 @@ _SPOOLS: Rules = ((r"its spool is full; .*", "its spool is full; ask the cluster
 _FRAMES_FAILED = r"\d+ of its \d+ frames failed; their lines in `dualplane job logs` say why"
 _JOBS: Rules = (
     (rf"the file {_RECORDING_FAULT}|frame \d+ cannot be converted \(\w+\)[^/()]*|{_FRAMES_FAILED}", _SAME),
+    (r"\d+ of its \d+ files could not be read in full .*", _SAME),
     (r"it (is being cancelled|is being preempted: |waits for the streams of tenant |alone would pass )[^/()]*", _SAME),
     (r"it (exited with code|could not be started|ran out of its|needs \d|needs GPUs)[^/()]*", _SAME),
     (r"its (command |container was removed|runner fell silent|tenant \S+ was removed)[^/()]*", _SAME),

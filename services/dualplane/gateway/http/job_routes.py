@@ -10,11 +10,21 @@ from dualplane.gateway.auth.access import FILES, Caller
 from dualplane.gateway.http.dependencies import BINARY, TheCaller, provide
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
+from dualplane.gateway.jobs.videos import video_report
 from dualplane.gateway.status.tenant_view import job_for_tenant
 from dualplane.runtime.control.store import Store
-from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo
-from dualplane.schemas.control.jobs import LogSize, VideoStart
-from dualplane.schemas.errors import Forbidden, InvalidInput
+from dualplane.schemas.api.jobs import (
+    Grouping,
+    Job,
+    JobList,
+    JobRequest,
+    UnusedVideos,
+    UploadedVideo,
+    UploadId,
+    VideoReport,
+)
+from dualplane.schemas.control.jobs import FileFailure, LogSize, VideoStart
+from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
 from dualplane.schemas.names import PlainName
 
 Jobs = Annotated[JobService, provide(JobService)]
@@ -40,10 +50,22 @@ async def upload_video(
     tenant: PlainName | None = None,
     content_length: Annotated[int, Header(include_in_schema=False)] = 0,
 ) -> UploadedVideo:
-    """It is kept until its jobs have ended, or for an hour if it gets none."""
+    """It is kept until its jobs have ended, or if it gets none, for an hour after the tenant's last upload."""
     if not content_length or request.headers.get("content-type", "").startswith("multipart/"):
         raise InvalidInput("send the video as the whole body, with its length; with curl, use -X POST -T FILE")
     return UploadedVideo(file=await jobs.receive_video(caller, tenant, content_length, request.stream()))
+
+
+@router.post("/job-videos/discard", status_code=204)
+async def discard_videos(body: UnusedVideos, jobs: Jobs, caller: TheCaller, tenant: PlainName | None = None) -> None:
+    """Gives back the room of uploads that will get no job."""
+    await jobs.discard_videos(caller, tenant, body.files)
+
+
+@router.post("/jobs/check", status_code=204)
+async def check_job(request: JobRequest, jobs: Jobs, caller: TheCaller, size_bytes: Offset = 0) -> None:
+    """Refuses before a long upload of `size_bytes` what would be refused after it. The files need not exist."""
+    await jobs.check(request, caller, size_bytes)
 
 
 @router.post("/jobs")
@@ -66,6 +88,12 @@ async def find_job(job: str, jobs: Jobs, caller: TheCaller) -> Job:
 async def cancel_job(job: str, jobs: Jobs, caller: TheCaller) -> Job:
     """It becomes `cancelled` once it has stopped."""
     return _shown(await jobs.cancel(job, caller), caller)
+
+
+@router.get("/jobs/{job}/report")
+async def report_job(job: str, jobs: Jobs, files: Files, caller: TheCaller, by: Grouping | None = None) -> VideoReport:
+    """A video job's files and its counts so far, in all or by hour, day, file or label."""
+    return await asyncio.to_thread(video_report, files, (await jobs.find(job, caller)).id, by)
 
 
 @router.get("/jobs/{job}/log", response_class=Response, responses={200: BINARY})
@@ -96,17 +124,21 @@ async def check_control_plane(store: TheStore) -> None:
     await store.refresh()
 
 
-@for_services.get("/jobs/{job}/cue")
-async def video_start(job: str, jobs: Jobs, files: Files) -> VideoStart:
-    record, work, video = jobs.video_job(job)
-    done, _ = await asyncio.to_thread(files.count_results, job)
-    return VideoStart(skip=done, fps=work.fps, size_bytes=video.stat().st_size, starts_at=record.submitted_at)
+@for_services.get("/jobs/{job}/start")
+async def video_start(job: str, jobs: Jobs, replay: bool = False) -> VideoStart:
+    return await jobs.video_start(job, replay=replay)
 
 
-@for_services.get("/jobs/{job}/video")
-async def download_video(job: str, jobs: Jobs) -> FileResponse:
-    *_, video = jobs.video_job(job)
+@for_services.get("/jobs/{job}/videos/{file}")
+async def download_video(job: str, file: UploadId, jobs: Jobs, files: Files) -> FileResponse:
+    if not (video := files.video(jobs.video_job(job).tenant, file)).exists():
+        raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
     return FileResponse(video, media_type="application/octet-stream")
+
+
+@for_services.put("/jobs/{job}/failures/{file}", status_code=204)
+async def note_failure(job: str, file: Annotated[int, Path(ge=0)], body: FileFailure, jobs: Jobs, files: Files) -> None:
+    await asyncio.to_thread(files.save_failure, jobs.video_job(job).name, file, body.reason)
 
 
 def _shown(job: Job, caller: Caller) -> Job:

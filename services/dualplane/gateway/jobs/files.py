@@ -1,20 +1,26 @@
-"""Uploaded videos and jobs' logs, on the gateway's disk. These calls block."""
+"""Uploaded videos, and jobs' plans and logs, on the gateway's disk. These calls block."""
 
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dualplane.runtime.files.writing import sync_path
+from dualplane.policy.videos.tally import Tally, TallyState
+from dualplane.runtime.files.writing import move_into_place, sync_path
+from dualplane.schemas.api.jobs import VideoWork
+from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.control.jobs import VideoPlan
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.limits import MAX_CONTAINER_LOG_BYTES, MAX_TENANT_VIDEO_BYTES, MIB
+from dualplane.schemas.records.jobs import JobRecord
 
 _RESERVE_BYTES = 4096 * MIB
 """More than RabbitMQ wants free, which often has the same disk. Of a small disk, a quarter."""
-_UNUSED_VIDEO_S = 3600.0
+UNUSED_VIDEO_S = 3600.0
+_LONGEST_UPLOAD_S = 86_400.0
 _LOG_KEPT_S = 30 * 86_400.0
 _PIECE_BYTES = MIB
 
@@ -38,15 +44,7 @@ class JobFiles:
         """
         path = self.video(tenant, file := secrets.token_hex(16))
         with _writing(self._videos):
-            own = [each.stat() for each in self._videos.iterdir() if each.name[33:] == tenant]
-            own_bytes = sum(stat.st_size for stat in own)
-            awaited_bytes = sum(max(stat.st_size - 512 * stat.st_blocks, 0) for stat in own)
-            if own_bytes + size_bytes > MAX_TENANT_VIDEO_BYTES:
-                raise Refused(
-                    f"a tenant's videos may have {MAX_TENANT_VIDEO_BYTES // 1024 // MIB} GiB together; "
-                    "let its jobs finish, or cancel some"
-                )
-            self._require_room_for(awaited_bytes + size_bytes)
+            self.check_room_for_videos(tenant, size_bytes)
             try:
                 with path.open("xb") as target:
                     target.truncate(size_bytes)
@@ -54,6 +52,19 @@ class JobFiles:
             except BaseException:
                 path.unlink(missing_ok=True)
                 raise
+
+    def check_room_for_videos(self, tenant: str, size_bytes: int) -> None:
+        with _writing(self._videos):
+            own = []
+            for each in os.scandir(self._videos):
+                with suppress(FileNotFoundError):  # It has just been swept.
+                    own += [each.stat()] if each.name[33:] == tenant else []
+            if sum(stat.st_size for stat in own) + size_bytes > MAX_TENANT_VIDEO_BYTES:
+                raise Refused(
+                    f"a tenant's videos may have {MAX_TENANT_VIDEO_BYTES // 1024 // MIB} GiB together; "
+                    "let its jobs finish, or cancel some"
+                )
+            self._require_room_for(sum(max(stat.st_size - 512 * stat.st_blocks, 0) for stat in own) + size_bytes)
 
     def write_video(self, target: BinaryIO, chunk: bytes) -> None:
         self._require_room_for(len(chunk))
@@ -107,19 +118,52 @@ class JobFiles:
         with _writing(path.parent):
             return path.open("a+b")
 
-    def count_results(self, job: str) -> tuple[int, int]:
-        """Whole lines, and the bytes that they have."""
-        lines = whole_bytes = offset = 0
-        while piece := self.read_log(job, offset):
-            if b"\n" in piece:
-                lines, whole_bytes = lines + piece.count(b"\n"), offset + piece.rindex(b"\n") + 1
-            offset += len(piece)
-        return lines, whole_bytes
+    def save_plan(self, job: str, plan: VideoPlan) -> None:
+        self._replace(job, "plan", encode(plan))
 
-    def count_failures(self, job: str) -> int:
-        """The results whose status is not `ok`."""
-        with self.log(job, 1).open("rb") as results:
-            return sum(b'"status":"ok"' not in line for line in results)
+    def plan(self, job: str) -> VideoPlan | None:
+        try:
+            return decode((self._logs / job / "plan").read_bytes(), VideoPlan)
+        except FileNotFoundError:
+            return None
+
+    def save_tally(self, job: str, tally: Tally) -> None:
+        self.sync_log(job)  # First, so that no power cut leaves the tally with lines that the log has lost.
+        self._replace(job, "tally", encode(tally.state()))
+
+    def tally(self, job: str, plan: VideoPlan) -> Tally:
+        """Of the whole lines in the log."""
+        tally, log = Tally.empty(plan), self.log(job, 1)
+        with suppress(FileNotFoundError, Malformed):
+            if (
+                saved := decode((self._logs / job / "tally").read_bytes(), TallyState)
+            ).size_bytes <= log.stat().st_size:
+                tally = Tally(plan, saved)
+        # What follows a line that a power cut has spoilt is run again.
+        with suppress(FileNotFoundError, ValueError), log.open("rb") as lines:
+            lines.seek(tally.size_bytes)
+            while (line := lines.readline()).endswith(b"\n"):
+                tally.add(line)
+        return tally
+
+    def save_failure(self, job: str, file: int, reason: str) -> None:
+        self._replace(job, f"{file}.failure", reason.encode())
+
+    def failures(self, job: str, plan: VideoPlan) -> dict[int, str]:
+        """By its place in the plan, why a file could not be read in full."""
+        found = {int(path.stem): path.read_bytes().decode() for path in (self._logs / job).glob("*.failure")}
+        return {at: why for at, each in enumerate(plan.segments) if (why := each.failure or found.get(at))}
+
+    def discard(self, tenant: str, files: Iterable[str], jobs: Iterable[JobRecord]) -> None:
+        """Except for those that one of `jobs` needs."""
+        for path in {self.video(tenant, file) for file in files}.difference(*map(self.videos_of, jobs)):
+            path.unlink(missing_ok=True)
+
+    def videos_of(self, job: JobRecord) -> set[Path]:
+        if not isinstance(job.work, VideoWork):
+            return set()
+        segments = plan.segments if (plan := self.plan(job.name)) else []
+        return {self.video(job.tenant, file) for file in (job.work.file, *(each.file for each in segments)) if file}
 
     def check_room(self) -> None:
         if _spare_bytes(self._logs) < 0:
@@ -127,12 +171,22 @@ class JobFiles:
 
     def sweep(self, jobs: Collection[str], videos: Collection[Path], used: Collection[Path], now: float) -> None:
         """Keeps the logs of `jobs` and the `videos`. One that was `used` goes at once, and all else when it is old."""
-        for path in self._videos.glob("*"):
-            if path not in videos and (path in used or now - path.stat().st_mtime > _UNUSED_VIDEO_S):
+        ages_s = {path: now - path.stat().st_mtime for path in self._videos.glob("*") if path not in videos}
+        # The first files of a large folder wait for as long as their tenant goes on uploading.
+        uploading = {path.name[33:] for path, age_s in ages_s.items() if age_s <= UNUSED_VIDEO_S and path not in used}
+        for path, age_s in ages_s.items():
+            if path in used or path.name[33:] not in uploading or age_s > _LONGEST_UPLOAD_S:
                 path.unlink(missing_ok=True)
         for folder in self._logs.glob("*"):
             if folder.name not in jobs and now - max(map(os.path.getmtime, (folder, *folder.iterdir()))) > _LOG_KEPT_S:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _replace(self, job: str, name: str, data: bytes) -> None:
+        path = self._logs / job / name
+        with _writing(path.parent):
+            (temporary := path.with_name(f"{secrets.token_hex(4)}.new")).write_bytes(data)
+            move_into_place(temporary, path)
+            self._sync(path)
 
     def _sync(self, *files: Path) -> None:
         """With the folders that lead to them, which may be new too."""

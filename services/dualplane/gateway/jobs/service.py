@@ -3,24 +3,30 @@
 import asyncio
 import heapq
 import secrets
-from collections.abc import AsyncIterable
-from pathlib import Path
+from collections.abc import AsyncIterable, Collection
+from typing import Any
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.jobs.files import JobFiles
+from dualplane.gateway.jobs.videos import VideoPlanner
 from dualplane.gateway.jobs.views import live_view, past_view
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import check_tenant, tenants
+from dualplane.gateway.state.site_plan import check_stream, check_tenant, tenants
+from dualplane.gateway.state.streams import find_stream
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.jobs.active import is_image_allowed
+from dualplane.policy.videos.notes import plan_notes
+from dualplane.policy.videos.settings import job_settings
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoWork
+from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoRequest, VideoWork
+from dualplane.schemas.control.jobs import VideoStart
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound, Refused, TooLarge
 from dualplane.schemas.limits import KIB, MAX_OPEN_JOBS, MAX_WORK_BYTES
-from dualplane.schemas.names import DEFAULT_TENANT
-from dualplane.schemas.records.cluster import TokenRecord
+from dualplane.schemas.names import DEFAULT_TENANT, checked, scoped_name, tenant_of
+from dualplane.schemas.records.cluster import ModelRecord, TokenRecord
 from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
+from dualplane.schemas.site.spec import StreamSpec
 
 
 class JobService:
@@ -28,6 +34,7 @@ class JobService:
 
     def __init__(self, writer: StateWriter, models: ModelService, membership: Membership, files: JobFiles) -> None:
         self._files = files
+        self._planner = VideoPlanner(files)
         self._writer = writer
         self._models = models
         self._records = writer.records
@@ -40,27 +47,39 @@ class JobService:
             await asyncio.to_thread(self._files.sync_video, target)
         return file
 
+    async def discard_videos(self, caller: Caller, tenant: str | None, files: Collection[str]) -> None:
+        """Those that a job needs stay."""
+        owner = await self._tenant_for(caller, tenant)
+        await self._writer.refresh()
+        jobs = [job for job in self._records.of(JobRecord).values() if job.tenant == owner]
+        await asyncio.to_thread(self._files.discard, owner, files, jobs)
+
+    async def check(self, request: JobRequest, caller: Caller, size_bytes: int) -> None:
+        """Raises what uploading so many bytes and then submitting would, as far as that can be known now."""
+        tenant = await self._tenant_of_job(request, caller)
+        self._check_queue(tenant)
+        if isinstance(request.work, ContainerWork):
+            self._check_container(request.work)
+        else:
+            await asyncio.to_thread(self._files.check_room_for_videos, tenant, size_bytes)
+            await self._settings(request.work, tenant, caller)
+
     async def submit(self, request: JobRequest, caller: Caller) -> Job:
-        tenant, work = await self._tenant_for(caller, request.tenant), request.work
-        if isinstance(work, VideoWork):
-            if not self._files.video(tenant, work.file).exists():
-                raise NotFound(
-                    f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
-                )
-            await self._models.require(work.model, may_add=caller.is_cluster_admin)
+        name, tenant, work = secrets.token_hex(6), await self._tenant_of_job(request, caller), request.work
+        self._check_queue(tenant)
+        fields = await self._plan(name, work, tenant, caller) if isinstance(work, VideoRequest) else {"work": work}
         async with self._writer.editing() as store:
             if isinstance(work, ContainerWork):
                 self._check_container(work)
-            if sum(job.tenant == tenant for job in self._records.of(JobRecord).values()) >= MAX_OPEN_JOBS:
-                raise Refused(f"tenant {tenant} has {MAX_OPEN_JOBS} jobs that have not ended; wait, or cancel some")
+            self._check_queue(tenant)
             job = JobRecord(
-                name=secrets.token_hex(6),
+                name=name,
                 tenant=tenant,
                 user=request.user or self._name_of(caller),
                 label=request.name,
                 priority=request.priority,
-                work=work,
                 submitted_at=wall_s(),
+                **fields,
             )
             await store.put(job)
         return live_view(job, self._records, self._membership, wall_s())
@@ -94,14 +113,61 @@ class JobService:
                 await store.put(record.model_copy(update={"cancelled": True}))
         return await self.find(job, caller)
 
-    def video_job(self, job: str) -> tuple[JobRecord, VideoWork, Path]:
-        """With the path of its video."""
+    def video_job(self, job: str) -> JobRecord:
         record = self._records.of(JobRecord).get(job)
-        if not (record and isinstance(work := record.work, VideoWork)):
+        if not (record and isinstance(record.work, VideoWork)):
             raise NotFound("there is no such video job")
-        if not (video := self._files.video(record.tenant, work.file)).exists():
+        return record
+
+    async def video_start(self, job: str, *, replay: bool) -> VideoStart:
+        """With `replay`, from where nothing was being tracked, so that the tracks come out as they did before."""
+        if (plan := await self._planner.stored_plan(record := self.video_job(job))) is None:
             raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
-        return record, work, video
+        tally = await asyncio.to_thread(self._files.tally, job, plan)
+        return VideoStart(
+            segments=plan.segments,
+            position=tally.blank if replay else tally.position,
+            skip=tally.blank.frame if replay else tally.lines,
+            fps=record.video_settings.fps,
+            submitted_at=record.submitted_at,
+        )
+
+    async def _plan(self, job: str, request: VideoRequest, tenant: str, caller: Caller) -> dict[str, Any]:
+        """Saves the plan, and returns the fields that the job's record has for it."""
+        settings = await self._settings(request, tenant, caller)
+        plan = await self._planner.plan(tenant, request, settings)
+        await asyncio.to_thread(self._files.save_plan, job, plan)
+        first = next(each.file for each in plan.segments if each.file)
+        notes = plan_notes(plan.segments, plan.timezone, has_start=bool(request.start), left_out=request.left_out)
+        work = VideoWork(file=first, model=settings.model, fps=settings.fps, track=settings.track)
+        return {"work": work, "settings": settings, "notes": notes}
+
+    async def _settings(self, request: VideoRequest, tenant: str, caller: Caller) -> StreamSpec:
+        like = None
+        if request.like:
+            await self._writer.refresh()
+            like = find_stream(self._records, checked(scoped_name, f"{tenant}/{request.like.rpartition('/')[2]}"))
+        settings = job_settings(request, like.spec if like else None)
+        for model in settings.models:
+            await self._models.require(model, may_add=caller.is_cluster_admin)
+        if like:
+            try:
+                check_stream(like.name, settings, self._records.of(ModelRecord))
+            except InvalidInput as error:
+                raise InvalidInput(f"the settings of {like.name} do not suit this job: {error}") from None
+        return settings
+
+    async def _tenant_of_job(self, request: JobRequest, caller: Caller) -> str:
+        """Decided before any stream is looked up, so that no answer tells whether another tenant has it."""
+        like = request.work.like if isinstance(request.work, VideoRequest) else None
+        owner = tenant_of(like) if like and "/" in like else None
+        if owner and request.tenant not in (None, owner):
+            raise InvalidInput(f"a job of tenant {request.tenant} can only be like one of its own streams; name one")
+        return await self._tenant_for(caller, request.tenant or owner)
+
+    def _check_queue(self, tenant: str) -> None:
+        if sum(job.tenant == tenant for job in self._records.of(JobRecord).values()) >= MAX_OPEN_JOBS:
+            raise Refused(f"tenant {tenant} has {MAX_OPEN_JOBS} jobs that have not ended; wait, or cancel some")
 
     async def _tenant_for(self, caller: Caller, asked: str | None) -> str:
         tenant = asked or caller.tenant or DEFAULT_TENANT

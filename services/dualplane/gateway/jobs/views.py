@@ -15,8 +15,8 @@ def live_view(job: JobRecord, records: Records, membership: Membership, now: flo
     run = records.of(JobRun).get(job.name) or JobRun(name=job.name)
     attempt, duration = run.attempt, _duration(job, run, records)
     progress, predicted_end, reason = None, run.predicted_end, run.reason
+    done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
     if attempt and isinstance(job.work, VideoWork):
-        done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
         progress = min(done.frames_done / done.frames_expected, _MAX_RUNNING_PROGRESS) if done.frames_expected else None
         predicted_end = attempt.started_at + (now - attempt.started_at) / progress if progress else predicted_end
         reason = done.reason or _stream_reason(job, records, membership) or _streams_ahead(job, records, membership)
@@ -36,6 +36,7 @@ def live_view(job: JobRecord, records: Records, membership: Membership, now: flo
         predicted_start=None if attempt else run.predicted_start,
         predicted_end=predicted_end,
         predicted_duration=duration,
+        counts=done.counts,
     )
 
 
@@ -49,6 +50,7 @@ def past_view(past: PastJob) -> Job:
         preemptions=past.preemptions,
         exit_code=past.exit_code,
         ended_at=past.ended_at,
+        counts=past.counts,
     )
 
 
@@ -61,6 +63,7 @@ def _view(job: JobRecord, attempt: Attempt | None, **fields: Any) -> Job:
         type=job.work.type,
         runs=job.work.model if isinstance(job.work, VideoWork) else job.work.image,
         submitted_at=job.submitted_at,
+        notes=job.notes,
         runner=attempt.runner if attempt else None,
         device=attempt.device if attempt and attempt.runner else None,
         started_at=attempt.started_at if attempt else None,

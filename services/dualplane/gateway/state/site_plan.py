@@ -24,7 +24,7 @@ from dualplane.schemas.records.cluster import (
     SubscriptionRecord,
     TenantRecord,
 )
-from dualplane.schemas.records.jobs import ImageRecord
+from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.secrets import unresolved
@@ -191,6 +191,7 @@ def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> S
         for record in left_over:
             del after[type(record), record.name]
         _check_nothing_dangles(list(after.values()), removed)
+        _check_jobs_keep_models(records, removed)
     check_named_owners(record for record in after.values() if isinstance(record, SubscriptionRecord))
     for step in steps:
         _check_pattern_kept(step)
@@ -283,6 +284,16 @@ def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[De
                 f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
                 f"keep it in the site file, or {remove}"
             )
+
+
+def _check_jobs_keep_models(records: Records, removed: set[tuple[type[DesiredRecord], str]]) -> None:
+    for job in records.of(JobRecord).values():
+        if not job.cancelled and job.name not in records.of(PastJob):
+            for model in job.models:
+                if (ModelRecord, model) in removed:
+                    raise Refused(
+                        f"model {model} cannot be pruned while job {job.name} uses it; wait, or cancel the job"
+                    )
 
 
 def _check_pattern_kept(step: Step) -> None:

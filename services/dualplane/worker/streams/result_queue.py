@@ -57,6 +57,8 @@ class ResultQueue:
 
     def catch_up(self, tracking: Tracking) -> bool:
         """With what was tracked through another queue. False if that is nothing newer."""
+        if self.stream.is_video_job and tracking.position and tracking.position.run in [*self._answered][:-1]:
+            return False
         if is_newer := tracking.recency > (self._stages.number, self._stages.events):
             self.lacks_events |= tracking.events != self._stages.events
             self._stages = OrderedStages(tracking)
@@ -157,7 +159,10 @@ class ResultQueue:
             delivery.unsaved = False
 
     def _finalize(self, outcome: Result | Gap, delivery: PendingDelivery) -> Result | Gap:
-        self.is_stale |= outcome.run not in self._answered
+        if outcome.run not in self._answered:
+            self.is_stale = True
+            if self.stream.is_video_job and (at := self._stages.state().position) and at.run != outcome.run:
+                self._stages = OrderedStages(Tracking())  # A job's new run goes back to where nothing was tracked.
         self._answered[outcome.run] = max(_span(outcome)[1], self._answered.pop(outcome.run, 0))
         _forget_oldest(self._answered, RUNS_REMEMBERED)
         if isinstance(outcome, Gap):

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
@@ -21,11 +22,13 @@ from dualplane.media.frames.pixel_aspect import PixelAspect
 from dualplane.media.frames.sampling import TimestampNormalizer, TimestampSampler
 from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.headers import MAX_PADDED_PIXELS
+from dualplane.schemas.control.jobs import VideoFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
 
 _ASSUMED_FPS = 25
 _LATEST_S = 30.0
+_TAIL_S = 30
 # These store each frame whole. The others are streams of bytes, whose recording may start and stop anywhere.
 _FRAMED_FORMATS = ("mov", "matroska", "avi", "flv")
 Video = Path | io.RawIOBase
@@ -91,6 +94,23 @@ class VideoDecoder:
         index = self.stream.index_entries
         unread = sum(not index[number].is_discard for number in range(self._packets, len(index)))
         return FileEnding(is_cut, None if is_broken else self._seconds(self.stream.duration), unread)
+
+    def measure_s(self) -> float:
+        """Its length, instead of `frames`. Other formats' headers may lack it, or give that of the sound."""
+        if self._format == "mov" and self.stream.duration:
+            return self._seconds(self.stream.duration) or 0.0
+        start = self.stream.start_time
+        has_timestamps = start is not None and self._format != "avi"
+        if start is not None and has_timestamps and self.container.duration:
+            with suppress(av.FFmpegError):
+                self.container.seek(max(self.container.duration - _TAIL_S * av.time_base, 0))
+        count, last = 0, start or 0
+        with suppress(av.FFmpegError, IndexError):
+            for packet in self.container.demux(self.stream):
+                if packet.size:
+                    count, last = count + 1, max(last, (packet.pts if has_timestamps else packet.dts) or 0)
+        by_timestamps_s = 0.0 if start is None else (self._seconds(last - start) or 0.0) + 1 / self.rate
+        return by_timestamps_s if last > (start or 0) and by_timestamps_s else count / self.rate
 
     def _decode_all(self) -> Iterator[av.VideoFrame]:
         for packet in self._read():
@@ -221,22 +241,22 @@ class VideoDecoder:
         return None if ticks is None or self.stream.time_base is None else float(ticks * self.stream.time_base)
 
 
-def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[np.ndarray, float], None, None]:
+def read_video(path: Video, fps: float | None) -> Generator[tuple[np.ndarray, float], None, None]:
     """As `read_pictures`, in RGB at full size."""
-    with closing(read_pictures(path, fps, skip)) as pictures:
+    with closing(read_pictures(path, fps)) as pictures:
         for picture, offset_s in pictures:
             yield picture.pixels(picture.size), offset_s
 
 
-def read_pictures(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[Picture, float], None, None]:
-    """Each with its seconds from the start. The first `skip` are left out.
+def read_pictures(path: Video, fps: float | None) -> Generator[tuple[Picture, float], None, None]:
+    """Each with its seconds from the start.
 
     Raises `IncompleteVideo` after the last frame that can be read, if the file is cut off or damaged.
     """
     sampler = TimestampSampler(fps)
     with closing(video_frames(path)) as frames:
         for to_picture, offset_s in frames:
-            if sampler.keeps(offset_s) and (skip := skip - 1) < 0:
+            if sampler.keeps(offset_s):
                 yield to_picture(), offset_s
 
 
@@ -261,6 +281,28 @@ def count_video(path: Video, fps: float | None) -> int | None:
     if frames <= 0:
         return None
     return frames if fps is None or fps >= rate else math.floor((frames - 1) * fps / rate + 1e-6) + 1
+
+
+def describe_video(path: Video) -> VideoFacts:
+    """From its header and its last packets. No frame is decoded."""
+    with _open(path) as decoder:
+        stream, codec = decoder.stream, decoder.stream.codec_context
+        if not (codec and (duration_s := decoder.measure_s()) > 0):
+            raise _unreadable(path)
+        created_at = None
+        with suppress(ValueError, OverflowError):
+            tags = {key.lower(): text for key, text in (stream.metadata | decoder.container.metadata).items()}
+            created = datetime.fromisoformat(tags.get("creation_time", ""))
+            # AVI gives the camera's local time, and no time zone.
+            created_at = created.timestamp() if created.tzinfo else None
+        first_s = float((stream.start_time or 0) * (stream.time_base or 0))
+        return VideoFacts(
+            size=(codec.width, codec.height),
+            rate=decoder.rate,
+            duration_s=duration_s,
+            first_timestamp_s=first_s,
+            created_at=created_at,
+        )
 
 
 @contextmanager

@@ -77,9 +77,14 @@ def records_to_delete(records: Records) -> Iterator[tuple[type[Record], str]]:
 
 
 def _without_runner(active: ActiveJob, records: Records, now: float) -> PastJob | None:
-    if (progress := records.of(JobProgress).get(active.job.name)) and progress.ending:
-        return _past(active, progress.ending, progress.reason, now)
-    return None if active.cancel_reason is None else _past(active, "cancelled", active.cancel_reason, now)
+    progress = records.of(JobProgress).get(active.job.name) or JobProgress(name=active.job.name)
+    if progress.ending:
+        past = _past(active, progress.ending, progress.reason, now)
+    elif active.cancel_reason is not None:
+        past = _past(active, "cancelled", active.cancel_reason, now)
+    else:
+        return None
+    return past.model_copy(update={"counts": progress.counts})
 
 
 def _heard_of_again(active: ActiveJob, reports: Reports, now: float) -> PastJob | JobRun | None:
@@ -140,7 +145,7 @@ def _finished(active: ActiveJob, report: JobReport, now: float) -> PastJob:
 
 
 def _past(active: ActiveJob, state: FinalState, reason: str | None, now: float) -> PastJob:
-    job = active.job
+    job = active.job.model_copy(update={"settings": None})
     if isinstance(job.work, ContainerWork):
         job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}}), "sealed": None})
     return PastJob(

@@ -32,11 +32,11 @@ def video(tmp_path, whole):
     return copy
 
 
-def read(path, fps=None, skip=0):
+def read(path, fps=None):
     """The frames' numbers, and what is said to be wrong."""
     numbers = []
     try:
-        for _, offset_s in read_video(path, fps, skip):
+        for _, offset_s in read_video(path, fps):
             numbers.append(round(offset_s * FPS))
     except IncompleteVideo as error:
         return numbers, str(error).removeprefix(f"{path} ").partition(";")[0]
@@ -169,11 +169,10 @@ def test_a_frame_that_had_to_be_filled_in_is_damage(video):
     assert read(path) == (list(range(FRAMES)), "is damaged at 3.0 s: parts of 1 of its 60 frames are missing")
 
 
-def test_sampling_and_skipping_do_not_change_what_is_missing(video):
+def test_sampling_does_not_change_what_is_missing(video):
     path = cut(video("mp4"), 30)
     said = "is cut off at 3.0 s of 6.0 s: 30 of its 60 frames are missing"
     assert read(path, 1) == ([0, 10, 20], said)
-    assert read(path, 1, skip=3) == ([], said)
 
 
 def test_calibration_uses_what_a_damaged_video_has(video):

@@ -1,0 +1,1 @@
+"""The files of a video job: when each was recorded, which belong together, and what was counted in them."""
