@@ -44,14 +44,16 @@ class RecordingReader:
         self._frames: Generator[SourceFrame, None, None] | None = None
         self._next: SourceFrame | None = None
         self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
+        self._background = playhead.background
         self._encoder = FrameEncoder(FrameSizing(), None)
 
     def read(self, options: SourceOptions, sampling: Sampling, sizing: FrameSizing) -> SampledFrame:
         if (self._encoder.motion, self._encoder.masks) != (options.motion_options, options.motion_masks):
             self._encoder = FrameEncoder(sizing, options.motion_options, options.motion_masks)
         self._encoder.sizing = sizing
-        if frame := self._next or self._seek():
-            as_it_is = frame.file and not (options.max_side or options.motion)  # The worker shrinks it for less.
+        if frame := self._next or self._seek(sampling.fps):
+            # The worker shrinks an image for less.
+            as_it_is = frame.file and not (options.max_side or options.motion or sizing.has_still_background)
             encoded = self._encode(frame, None if as_it_is else self._encoder)
             origin = Origin(size=encoded.size, status=STILL if encoded.still else None) if encoded.size else None
         elif self._place.offset_s or self._place.file:
@@ -64,37 +66,60 @@ class RecordingReader:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
             self._gate, self._encoder = None, FrameEncoder(sizing, self._encoder.motion, self._encoder.masks)
-        return SampledFrame(
-            encoded, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
+        if self._next is None or not sizing.has_still_background:  # So no lap builds on the one before.
+            self._background = self._encoder.background.renewed_s = None
+        after = Playhead(
+            place=self._place, gate=self._gate, background=self._background, finished=finished, fault=self._fault
         )
+        return SampledFrame(encoded, origin, after)
 
     def close(self) -> None:
         if self._frames:
             self._frames.close()
 
-    def _seek(self) -> SourceFrame | None:
+    def _seek(self, fps: float | None) -> SourceFrame | None:
         gate, state = self._encoder.gate, self._gate
         if gate and state and gate.reference_s is None and state.reference.lap_s < self._place.lap_s:
             self._read_to(state.reference)  # It may lie further on in the recording than the playhead does.
-        if frame := self._read_to(self._place):
+        if frame := self._read_to(self._place, self._background_replay(fps)):
             self._place = self._place_of(frame, self._place.offset_s)
         return frame
 
-    def _read_to(self, goal: PicturePosition) -> SourceFrame | None:
+    def _background_replay(self, fps: float | None) -> Callable[[SourceFrame], None]:
+        """Takes the frames before the playhead, and makes the still background of them again."""
+        since, sampler = self._background, TimestampSampler(fps)
+        encoder = FrameEncoder(self._encoder.sizing, self._encoder.motion, self._encoder.masks)
+        encoder.gate, self._encoder.background = None, encoder.background
+
+        def replay(frame: SourceFrame) -> None:
+            if since and not _is_before(frame, since) and (frame.file or sampler.keeps(frame.offset_s)):
+                frame.encode(encoder, since.elapsed_s)
+
+        return replay
+
+    def _read_to(
+        self, goal: PicturePosition, on_passed: Callable[[SourceFrame], None] | None = None
+    ) -> SourceFrame | None:
         """A video's offsets depend on the timestamps before them, so it is decoded from its start."""
         self.close()
         self._frames, gate = self._open(), self._encoder.gate
         while frame := self._pull():
             if gate and self._gate and gate.reference_s is None and not _is_before(frame, self._gate.reference):
-                frame.encode(self._encoder, self._gate.reference.elapsed_s)
+                gate_only = FrameEncoder(FrameSizing(side_px=0), None)
+                gate_only.gate = gate
+                frame.encode(gate_only, self._gate.reference.elapsed_s)
                 gate.times = self._gate.times
             if not _is_before(frame, goal):
                 return frame
+            if on_passed:
+                on_passed(frame)
         return None
 
     def _encode(self, frame: SourceFrame, encoder: FrameEncoder | None) -> EncodedFrame:
         gate, now_s = self._encoder.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
         encoded = dataclasses.replace(frame.encode(encoder, now_s), offset_s=self._place.offset_s)
+        if self._encoder.background.renewed_s == now_s:
+            self._background = self._place
         if gate is None or gate.reference_s is None:
             self._gate = None
         else:

@@ -83,5 +83,5 @@ def _waits_s(streams: Iterable[ActiveStream]) -> tuple[float, float]:
 
 def _frame_cost(stream: ActiveStream, model: LoadedModel) -> float:
     """The share of the worker that one frame a second takes."""
-    stats = stream.stats
-    return 1 / model.frames_per_s(stats.extra_decode_s + sum(stats.added_stage_s.values()), stats.added_gpu_s)
+    extra_s = stream.stats.extra_decode_s + sum(stream.stats.added_stage_s.values())
+    return 1 / model.frames_per_s(extra_s, stream.stats.added_gpu_s, stream.runs)

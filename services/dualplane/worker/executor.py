@@ -27,6 +27,7 @@ from dualplane.worker.stages.base import BatchFrame, BatchStage, StagePlan, Trac
 from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.plan import BATCH_STAGES, SharedFailure, run_batch_stages
+from dualplane.worker.stages.tiles import TileStage
 from dualplane.worker.streams.active_stream import PendingFrame, SlowDecoding
 from dualplane.worker.telemetry.slowdown import SlowdownMeter
 
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _LONG_DECODE_S = QUANTUM_S / 2
 _PREVIEW_PX = max(each.side_px for each in FORMATS.values())
-_DECODE, _DETECT = DecodeStage.name, DetectStage.name
+_DECODE, _DETECT, _TILES = DecodeStage.name, DetectStage.name, TileStage.name
 
 
 class BatchExecutor:
@@ -146,7 +147,9 @@ class BatchExecutor:
             frame.stream.long_turn_s = now_s()
 
     def _answer(self, device: str, frames: Mapping[PendingFrame, BatchFrame], started_s: float) -> None:
-        infer_ms = milliseconds(sum(data.stage_s.get(_DETECT, 0.0) for data in frames.values()))
+        infer_ms = milliseconds(
+            sum(data.stage_s.get(each, 0.0) for data in frames.values() for each in (_DETECT, _TILES))
+        )
         _note_speed(device, [data for data in frames.values() if not data.error], self.slowdown)
         ended_s = now_s()
         for frame, data in frames.items():
@@ -186,6 +189,9 @@ class BatchExecutor:
         self._latency_of(frame.stream.tenant).observe(max(ended_s - frame.sent_s, 0.0))
         frame.note_time(timings, ended_s)
         frame.stream.stats.note_added_stages(data.stage_s, data.gpu_s)
+        frame.stream.stats.frame_size = width, height
+        if _TILES in data.stage_s:
+            frame.stream.stats.note_tiles(data.stage_s[_TILES] / data.plan.model.replicas[device].service_s)
 
     def _fail(self, frame: PendingFrame, plan: StagePlan, device: str, error: Exception) -> None:
         if not isinstance(error, DualplaneError):
@@ -208,7 +214,7 @@ def _note_speed(device: str, frames: Sequence[BatchFrame], slowdown: SlowdownMet
         gpu_s = sum(each.gpu_s.get(_DETECT, 0.0) for each in frames)
         replica = frames[0].plan.model.replicas[device]
         slowdown.note(model_s / len(frames), replica.service_s, now_s())
-        replica.note(len(frames), model_s, whole_s, gpu_s)
+        replica.note(len(frames), model_s, whole_s, gpu_s, sum(each.tiles_run or 0 for each in frames))
 
 
 def _unanswered(batch: Mapping[PendingFrame, StagePlan]) -> dict[PendingFrame, StagePlan]:

@@ -97,6 +97,8 @@ class Pipeline:
     def attach(self, plan: StagePlan, buffer: ReorderBuffer, checkpointer: Checkpointer, plane: DataPlane) -> None:
         """Also switches an attached stream to other settings or models."""
         stream = buffer.stream
+        if (stream.spec.tiles, stream.spec.motion) != (plan.spec.tiles, plan.spec.motion):
+            stream.stats.tile_runs = None
         stream.spec = plan.spec
         stream.stats.set_added_stages(stage.name for stage in plan.stages)
         key = (plane, stream.tenant, stream.spec.delivery)
@@ -205,7 +207,7 @@ class Pipeline:
             self._dispatch()
 
         self.meter.start(frames, now_s())
-        chunk = self._splitter.start(offer, len(frames))
+        chunk = self._splitter.start(offer, round(sum(frame.stream.runs for frame in frames)))
         self._spawn(work_then_dispatch())
 
     def _start_alone(self, route: Route, frame: PendingFrame) -> None:

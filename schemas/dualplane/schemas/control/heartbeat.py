@@ -136,6 +136,10 @@ class RecentLosses(Value):
     """The result's reason, for the last that was bad or failed."""
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class StreamReport(Value):
     """The state of one stream on a worker or an ingest service."""
 
@@ -158,6 +162,10 @@ class StreamReport(Value):
     """Worker: by stage, for how much longer a frame keeps a slot than its model's own time says."""
     gpu_s: float | None = None
     """Worker: the part of those stages' time that is a GPU's own, once one has run them."""
+    tile_runs: float | None = Field(None, exclude_if=_is_none)
+    """Worker: what a frame's tiles take, in runs of its model, once a frame has shown it."""
+    frame_size: tuple[int, int] | None = Field(None, exclude_if=_is_none)
+    """The source's own width and height, from which tiles are counted before any has run."""
     decode_cores: float | None = None
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None

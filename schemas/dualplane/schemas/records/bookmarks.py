@@ -50,6 +50,8 @@ class Playhead(Value):
     place: PicturePosition = PicturePosition()
     """The next picture to send."""
     gate: GateState | None = None
+    background: PicturePosition | None = None
+    """With moving tiles: the last picture that was sent whole, on which those that follow it build."""
     finished: bool = False
     """The last picture has been sent as the last. `place` is where it would go on if it were told to loop."""
     fault: str | None = None

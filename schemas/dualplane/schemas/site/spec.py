@@ -212,7 +212,7 @@ _MODEL_STAGES = ("classify", "embed")
 class TileSettings(Value):
     """How a frame is cut into overlapping tiles, in which the model finds what is too small in the whole frame."""
 
-    max_tiles: Annotated[int, Field(ge=2, le=128)] = 32
+    max_tiles: Annotated[int, Field(ge=2, le=128)] = 50
     """Tiles grow until so many cover the frame. Each costs one run of the model."""
     size: Annotated[int, Field(ge=32, le=16384)] | None = None
     """A tile's least side, in pixels of the frame as it is sent. By default, that of the model's input."""
@@ -277,7 +277,16 @@ class StreamSpec(SourceOptions):
 
     @property
     def motion_masks(self) -> tuple[Polygon, ...]:
-        return tuple(mask.points for mask in self.masks.values() if mask.hides_motion and self.motion)
+        return tuple(mask.points for mask in self.masks.values() if mask.hides_motion and self.notices_motion)
+
+    @property
+    def has_moving_tiles(self) -> bool:
+        """Whether only the tiles in which something has moved are run."""
+        return (settings := self.tile_settings) is not None and (settings.moving or bool(self.motion))
+
+    @property
+    def notices_motion(self) -> bool:
+        return bool(self.motion) or self.has_moving_tiles
 
     @property
     def model_stages(self) -> dict[str, ModelStage]:

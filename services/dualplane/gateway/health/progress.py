@@ -85,6 +85,8 @@ def activities(
         }
         model = records.model_of(stream)
         run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
+        if tiles := stream.spec.tile_settings:
+            run_s *= 1 + tiles.max_tiles
         fps, motion = stream.spec.declared_fps, stream.spec.motion_options
         return Activity(
             quiet_s=report.quiet_s if report else None,

@@ -10,6 +10,7 @@ from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.streams.masks import check_masks
+from dualplane.policy.streams.tiles import expected_tiles
 from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.api.bodies import Change
@@ -107,6 +108,9 @@ def check_references(site: Site, records: Records) -> None:
 
 def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
     _check_later_models(name, spec, models)
+    if spec.tiles and spec.source and spec.max_side and not expected_tiles(spec, models[spec.model].input, None):
+        message = f"frames that are shrunk to {spec.max_side} pixels fit into one tile; raise max_side, or remove it"
+        raise InvalidInput(message, ("streams", name, "tiles"))
     model = models[spec.model]
     check_masks(spec, model.finds, ("streams", name))
     if model.finds is None:

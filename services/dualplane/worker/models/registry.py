@@ -50,17 +50,17 @@ class Replica:
         self.model, self.runtime, self.service_s = warm.model, runtime, min(warm.frame_s, self.service_s)
         self._frames = 0
 
-    def note(self, count: int, model_s: float, whole_s: float, gpu_s: float) -> None:
+    def note(self, count: int, model_s: float, whole_s: float, gpu_s: float, tiles: int = 0) -> None:
         """The later stages keep the slot busy too, so `whole_s` decides which deadlines this device can meet."""
-        self.speed.note(count, whole_s, now_s())
+        self.speed.note(count + tiles, whole_s, now_s())
         self.service_s += _SMOOTHING * (model_s / count - self.service_s)
         self.gpu_s += _SMOOTHING * (gpu_s / count - self.gpu_s)
         self._batch += _SMOOTHING * (count - self._batch)
         self._frames += count
 
-    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0) -> float:
-        """If each takes that much more than the model's own time, and that much of it on a GPU."""
-        return frames_per_s(self.slots, self.service_s + extra_s, self.gpu_s and self.gpu_s + extra_gpu_s)
+    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0, runs: float = 1.0) -> float:
+        """If each takes that much more than so many `runs` of the model, and that much of it on a GPU."""
+        return frames_per_s(self.slots, runs * self.service_s + extra_s, self.gpu_s and runs * self.gpu_s + extra_gpu_s)
 
     def timing(self, runtime_fault: str | None) -> ModelTiming:
         return ModelTiming(
@@ -97,8 +97,8 @@ class LoadedModel:
         replicas = self.replicas.values()
         return sum(each.slots for each in replicas) / sum(each.slots / each.service_s for each in replicas)
 
-    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0) -> float:
-        return sum(each.frames_per_s(extra_s, extra_gpu_s) for each in self.replicas.values())
+    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0, runs: float = 1.0) -> float:
+        return sum(each.frames_per_s(extra_s, extra_gpu_s, runs) for each in self.replicas.values())
 
     @property
     def quickest_s(self) -> float:

@@ -67,7 +67,7 @@ def shed_late(
     stream: ActiveStream, service_s: float, now_s: float, *, is_backlogged: bool = False
 ) -> Iterator[tuple[PendingFrame, str]]:
     """Takes out the live frames that are not worth running, each with the reason."""
-    needed_s = service_s + stream.stats.extra_decode_s
+    needed_s = stream.runs * service_s + stream.stats.extra_decode_s
     while stream.spec.delivery == "live" and stream.waiting and not stream.waiting[0].holds_process:
         frame = stream.waiting[0]
         if now_s > frame.deadline_s:
@@ -139,7 +139,7 @@ def _earliest(
         by_model.setdefault(ready[stream], []).append(stream)
     busy_until_s = 0.0
     for model, streams in by_model.items():
-        waiting = sum(len(stream.waiting) for stream in streams)
+        waiting = round(sum(len(stream.waiting) * stream.runs for stream in streams))
         for offer in splitter.offers(model.speeds, waiting, now_s, busy_until_s):
             if batch := _fill(offer, streams, now_s, due_s):
                 return model, offer, batch
@@ -148,16 +148,20 @@ def _earliest(
 
 
 def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s: DueTime) -> list[PendingFrame]:
-    heap = [(due_s(each), n, each) for n, each in enumerate(streams) if offer.accepts(_finish_by_s(each, now_s))]
-    finish_by_s = math.inf
+    """The offer's units are runs of the model, of which a frame with tiles takes many."""
+    heap = [
+        (due_s(each), n, each) for n, each in enumerate(streams) if offer.accepts(_finish_by_s(each, now_s), each.runs)
+    ]
+    finish_by_s, runs = math.inf, 0.0
     batch: list[PendingFrame] = []
-    while heap and len(batch) < offer.most:
+    while heap and runs < offer.most:
         _, _, stream = heapq.heappop(heap)
-        if batch and stream.waiting[0].slow:
+        if batch and (stream.waiting[0].slow or runs + stream.runs > offer.most):
             continue
         finish_by_s = min(finish_by_s, _finish_by_s(stream, now_s))
-        if batch and offer.estimate.finish_s(len(batch) + 1) > finish_by_s:
+        if batch and offer.estimate.finish_s(runs + stream.runs) > finish_by_s:
             break
+        runs += stream.runs
         batch.append(frame := stream.waiting.popleft())
         stream.served_s = now_s
         if not frame.has_started:

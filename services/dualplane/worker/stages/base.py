@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
 from dualplane.inference.model import DecodedBatch
+from dualplane.inference.tiling import TILE_SCORE, TileCache
 from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.site.spec import OTHER_LABELS, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
@@ -26,6 +27,8 @@ class StagePlan(NamedTuple):
     model: LoadedModel
     stages: Mapping["BatchStage", LoadedModel]
     needs_pixels: bool
+    tile_cache: TileCache | None = None
+    """Only with moving tiles. It is no state of the stream: an empty one gives the same results."""
 
     @property
     def max_batch(self) -> int:
@@ -40,8 +43,8 @@ class StagePlan(NamedTuple):
 
     @property
     def least_shown(self) -> float:
-        """Nothing lower is in this stream's results."""
-        return min([self.threshold, *self.spec.thresholds.values()])
+        """Nothing lower is in this stream's results. With tiles, a weak box may get the score of a surer piece."""
+        return min([self.threshold, TILE_SCORE if self.spec.tiles else 1.0, *self.spec.thresholds.values()])
 
     @property
     def least_score(self) -> float:
@@ -70,6 +73,9 @@ class BatchFrame:
     """In `batch`."""
     detections: Sequence[Detection] = ()
     """In pixels of the image. A tracked stream's include weak ones, below its thresholds."""
+    tile_inputs: list[ResizedImage] = field(default_factory=list)
+    """Only of a slow image."""
+    tiles_run: int | None = None
     crops: dict[int, DecodedImage | ResizedImage] = field(default_factory=dict)
     """By position in `detections`."""
     meta: dict[str, JsonValue] = field(default_factory=dict)

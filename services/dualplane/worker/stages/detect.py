@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.detections import DetectionArrays
 from dualplane.worker.models.registry import Replica
-from dualplane.worker.stages.base import BatchFrame, BatchStage
+from dualplane.worker.stages.base import BatchFrame, BatchStage, StagePlan
 
 
 class DetectStage(BatchStage):
@@ -19,4 +21,10 @@ class DetectStage(BatchStage):
         for frame in frames:
             prediction = found[frame.position]
             frame.fields.update(vars(prediction))
-            frame.detections = prediction.detections and frame.plan.kept(prediction.detections)
+            frame.detections = prediction.detections and _wanted(frame.plan, prediction.detections)
+
+
+def _wanted(plan: StagePlan, detections: Sequence[Detection]) -> DetectionArrays:
+    """Whatever the other frames of the batch asked for. Tiles need the weak ones too, until they are merged."""
+    found = DetectionArrays.of(detections)
+    return found.select(found.reaching(plan.least_score)) if plan.spec.tiles else plan.kept(found)

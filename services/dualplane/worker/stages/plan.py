@@ -17,11 +17,13 @@ from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.events import EventsStage
 from dualplane.worker.stages.filter import FilterStage
+from dualplane.worker.stages.tiles import TileStage
 from dualplane.worker.stages.track import TrackStage
 
 BATCH_STAGES: list[BatchStage] = [
     DecodeStage(),
     DetectStage(),
+    TileStage(),
     FilterStage(),
     CropStage("classify"),
     CropModelStage("classify"),
@@ -39,7 +41,8 @@ def plan_stages(spec: StreamSpec, models: Mapping[str, LoadedModel]) -> StagePla
     """`models` are the stream's, by name."""
     own_models: dict[str | None, str] = {key: settings.model for key, settings in spec.model_stages.items()}
     stages = {each: models[own_models.get(each.setting, spec.model)] for each in BATCH_STAGES if each.is_on(spec)}
-    return StagePlan(spec, models[spec.model], stages, any(stage.needs_pixels for stage in stages))
+    needs_pixels = any(stage.needs_pixels for stage in stages)
+    return StagePlan(spec, models[spec.model], stages, needs_pixels, {} if spec.has_moving_tiles else None)
 
 
 def run_batch_stages(

@@ -92,6 +92,13 @@ class ActiveStream:
         self.snapshot: Snapshot | None = None
         """While it is watched: its newest frame that has not been previewed."""
 
+    @property
+    def runs(self) -> float:
+        """What a frame takes, in runs of its model. Until that is measured, it may have all its tiles."""
+        if (settings := self.spec.tile_settings) is None:
+            return 1.0
+        return 1.0 + (settings.max_tiles if self.stats.tile_runs is None else self.stats.tile_runs)
+
     def result_for(self, frame: FrameHeader, status: str, **fields: Any) -> Result:
         """A change in the camera's state is passed on whatever becomes of the frame that carried it."""
         events = []

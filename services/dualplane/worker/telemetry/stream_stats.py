@@ -19,7 +19,7 @@ _SUM_EVERY_S = 1.0
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
 _FAULT_CHARACTERS = 200
-_IN_MODEL_TIME = ("decode", "detect")
+_IN_MODEL_TIME = ("decode", "detect", "tiles")
 
 FrameTimes = tuple[float, float, float, float, float, float, Mapping[str, float]]
 """When a frame was answered, and then in milliseconds: its whole time, the part of that until it arrived, the part
@@ -133,6 +133,10 @@ class StreamStats:
     """For each frame, of late: the batch stages that its model's own time does not cover."""
     added_gpu_s: float = 0.0
     """The part of those that is a GPU's own time, for the frames that a GPU ran."""
+    tile_runs: float | None = None
+    """For each frame, of late: what its tiles take, in runs of its model. None until a frame has shown it."""
+    frame_size: tuple[int, int] | None = None
+    """The source's own, of the last frame that ran."""
     extra_decode_s: float = 0.0
     """For each frame, of late: what decoding takes beyond an ordinary frame's, which is part of the model's cost."""
     all_extra_decode_s: float = 0.0
@@ -188,6 +192,9 @@ class StreamStats:
         if gpu_s:
             added_s = sum(gpu_s.get(name, 0.0) for name in self.added_stage_s)
             self.added_gpu_s += _SMOOTHING * (added_s - self.added_gpu_s)
+
+    def note_tiles(self, runs: float) -> None:
+        self.tile_runs = runs if self.tile_runs is None else self.tile_runs + _SMOOTHING * (runs - self.tile_runs)
 
     def note_decoding(self, extra_s: float) -> None:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)

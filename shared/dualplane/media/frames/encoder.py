@@ -3,6 +3,7 @@
 import dataclasses
 
 from dualplane.media.errors import BadFrame
+from dualplane.media.frames.background import StillBackground
 from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.media.frames.motion import MotionGate
 from dualplane.media.frames.pictures import Picture, RgbPicture
@@ -20,13 +21,18 @@ class FrameEncoder:
         self.motion = motion
         self.masks = masks
         self.gate = MotionGate(motion, masks) if motion else None
+        self.background = StillBackground(motion or MotionOptions(), masks)
 
     def encode(self, picture: Picture, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
-        if self.gate and not self.gate.passes(picture.thumbnail, offset_s):
+        sizing, sent, has_moved, is_renewed = self.sizing, picture, False, False
+        if sizing.has_still_background:
+            sent, has_moved = self.background.update(picture, sizing.of(picture.size), offset_s)
+            encoded, is_renewed = None, self.background.renewed_s == offset_s
+        if self.gate and not (self.gate.passes(picture.thumbnail, offset_s, has_moved=has_moved) or is_renewed):
             return EncodedFrame(b"", offset_s, size=picture.size, still=True)
-        if encoded is None or self.sizing.of(picture.size) != picture.size or len(encoded) > MAX_FRAME_BYTES:
-            encoded = picture.jpeg_for(self.sizing)
+        if encoded is None or sizing.of(picture.size) != picture.size or len(encoded) > MAX_FRAME_BYTES:
+            encoded = sent.jpeg_for(sizing)
         return EncodedFrame(encoded, offset_s, size=picture.size)
 
     def reencode(self, frame: EncodedFrame) -> EncodedFrame:

@@ -30,6 +30,11 @@ class _Change(Enum):
     MOTION = auto()
 
 
+def least_contrast(options: MotionOptions) -> float:
+    """By how many levels a pixel must change."""
+    return float(12 * 2.5 ** (1 - 2 * options.sensitivity))
+
+
 class MotionGate:
     """Holds back frames in which nothing moves, and most of those in which things move only in place.
 
@@ -41,7 +46,7 @@ class MotionGate:
         self._light_weights: NDArray[np.float32] | None = None
         self._recheck_s = options.recheck
         insensitivity = 1 - 2 * options.sensitivity
-        self._least_contrast = 12 * 2.5**insensitivity
+        self._least_contrast = least_contrast(options)
         self._least_share = 0.001 * 10**insensitivity
         self._reference: Thumbnail | None = None
         self.times = GateTimes(moved_s=0, passed_s=0, frames_since_motion=0)
@@ -49,8 +54,9 @@ class MotionGate:
         self.reference_s: float | None = None
         """When the frame that it compares with was seen."""
 
-    def passes(self, small: Thumbnail, now_s: float) -> bool:
-        change, times = self._change(small), self.times
+    def passes(self, small: Thumbnail, now_s: float, *, has_moved: bool = False) -> bool:
+        """`has_moved` tells of what is too small to show in a thumbnail."""
+        change, times = _Change.MOTION if has_moved else self._change(small), self.times
         frames = 0 if change is _Change.MOTION else times.frames_since_motion + 1
         # Where a movement in place has ended is run twice, which a zone needs to confirm it.
         is_unsettled = change is _Change.IN_PLACE or times.moved_s >= times.passed_s

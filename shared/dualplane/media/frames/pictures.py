@@ -53,6 +53,13 @@ class Picture:
     def checksum(self) -> int:
         raise NotImplementedError
 
+    def planes(self, size: Size) -> list[Plane]:
+        """Its pixels in the form that is quickest to encode. They must not be changed."""
+        return [self.pixels(size)]
+
+    def with_planes(self, planes: list[Plane]) -> "Picture":
+        return RgbPicture(planes[0])
+
     @functools.cached_property
     def thumbnail(self) -> Thumbnail:
         """Averaged, which removes most of a sensor's noise."""
@@ -104,6 +111,12 @@ class YuvPicture(Picture):
 
     def checksum(self) -> int:
         return hash(tuple(zlib.crc32(np.ascontiguousarray(plane).data) for plane, *_ in self._halvings))
+
+    def planes(self, size: Size) -> list[Plane]:
+        return self._scaled(size, ((size[0] + 1) // 2, (size[1] + 1) // 2))
+
+    def with_planes(self, planes: list[Plane]) -> Picture:
+        return YuvPicture(planes, self._colours)
 
     def _scaled(self, size: Size, chroma_size: Size) -> list[Plane]:
         """Y, U and V, upright."""

@@ -11,11 +11,13 @@ _ROUNDING = 1e-6
 
 
 class FrameSizing(Value):
-    """Shrinks frames as far as both of its fields allow. It keeps their aspect, and never enlarges."""
+    """Shrinks frames as far as `side_px` and `model` allow. It keeps their aspect, and never enlarges."""
 
     side_px: int | None = None
     """The longest side that is wanted. None keeps a frame's own."""
     model: ModelInput | None = None
+    has_still_background: bool = False
+    """For moving tiles: where nothing has moved, a frame is sent with the pixels of the one before."""
 
     def of(self, size: tuple[int, int]) -> tuple[int, int]:
         scale = 1.0 if self.side_px is None else self.side_px / max(size)
@@ -31,8 +33,8 @@ class FrameSizing(Value):
 def sizing_for(assignment: StreamAssignment, preview_px: int = 0) -> FrameSizing:
     """`preview_px` is the longest side of the previews that someone watches."""
     spec = assignment.spec
-    if spec.max_side:
-        return FrameSizing(side_px=spec.max_side)
+    if spec.max_side or spec.tiles:  # Tiles are cut from all the pixels that there are.
+        return FrameSizing(side_px=spec.max_side, has_still_background=spec.has_moving_tiles)
     model, is_live_source = assignment.models[spec.model].input, is_camera(spec.source or "")
     if model is None or spec.model_stages:  # Crops are cut from the frame as it was sent.
         return FrameSizing(side_px=CAMERA_MAX_SIDE if is_live_source else None, model=model)

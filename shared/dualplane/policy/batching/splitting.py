@@ -33,7 +33,7 @@ class SlotEstimate(NamedTuple):
     """When it will be free, plus a chunk's fixed cost."""
     each_s: float
 
-    def finish_s(self, count: int) -> float:
+    def finish_s(self, count: float) -> float:
         return self.ready_s + count * self.each_s
 
 
@@ -125,9 +125,9 @@ class SlotOffer(NamedTuple):
     estimate: SlotEstimate
     is_quickest: bool
 
-    def accepts(self, deadline_s: float) -> bool:
-        """Not if it would make the unit late, unless every other slot would make it later still."""
-        return self.is_quickest or self.estimate.finish_s(1) <= deadline_s
+    def accepts(self, deadline_s: float, units: float = 1) -> bool:
+        """Not if it would make the units late, unless every other slot would make them later still."""
+        return self.is_quickest or self.estimate.finish_s(units) <= deadline_s
 
 
 @dataclass(frozen=True, eq=False)

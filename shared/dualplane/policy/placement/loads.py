@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dualplane.policy.batching.throughput import frames_per_s
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.streams.tiles import expected_tiles
 from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
@@ -21,6 +22,7 @@ from dualplane.schemas.records.jobs import JobRecord, JobRun
 DRAINING = "is draining"
 
 _NOMINAL_FPS = 1.0
+_TILE_BYTES = 15_000.0  # A frame with tiles is sent at full size.
 _COSTLY_OPTIONS = {"size", "fit", "fp16", "runtime", "bf16"}
 _NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
 
@@ -141,6 +143,8 @@ class Demand:
     model_names: tuple[str, ...]
     identities: tuple[str, ...]
     """Of all its models."""
+    tile_runs: float
+    """What a frame's tiles take, in further runs of its model."""
     extra_s: float
     """What a frame takes beyond its model's time."""
     extra_gpu_s: float
@@ -150,6 +154,11 @@ class Demand:
     is_job: bool
     has_guarantee: bool
     """Whether its tenant has a guaranteed share."""
+
+    @property
+    def work(self) -> str:
+        """As a refusal names it."""
+        return f"{self.model_name} with tiles" if self.tile_runs else self.model_name
 
     def yields_to(self, other: "Demand") -> bool:
         """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
@@ -198,7 +207,8 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
     measured_fps = served_fps if report.at_limit else report.fps
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
     frame_bytes = report.bytes_per_s / report.fps if report.fps else report.frame_bytes
-    models = records.models_of(stream)
+    models, tiles = records.models_of(stream), all_tiles(stream, records, membership)
+    usual_bytes = tiles * _TILE_BYTES or usual_bytes
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
     return Demand(
@@ -218,12 +228,23 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         expected_bytes_per_s=expected_fps * (frame_bytes or usual_bytes),
         model_names=tuple(models),
         identities=tuple(each.identity for each in models.values()),
+        tile_runs=report.tile_runs if spec.tiles and report.tile_runs is not None else tiles,
         extra_s=report.extra_s,
         extra_gpu_s=report.gpu_s or sum(report.stage_s.get(stage, 0.0) for stage in spec.model_stages),
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
     )
+
+
+def all_tiles(stream: StreamRecord, records: Records, membership: Membership) -> int:
+    """How many tiles one of its frames has, by the size that its worker or its ingest service has seen."""
+    if not stream.spec.tiles or (model := records.model_of(stream)) is None:
+        return 0
+    assignment = records.assignment(stream.name)
+    members = membership.find("ingest", assignment.ingest), membership.find("worker", assignment.worker)
+    sizes = (each.streams.get(stream.name, _NO_REPORT).frame_size for each in members if each)
+    return expected_tiles(stream.spec, model.input, next(filter(None, sizes), None))
 
 
 def cost_key(stream: StreamRecord, records: Records) -> str:
@@ -235,7 +256,8 @@ def cost_key(stream: StreamRecord, records: Records) -> str:
         for key, name in uses.items()
         if (model := models.get(name))
     }
-    return hashlib.sha256(repr(work).encode()).hexdigest()[:16]
+    tiles = repr((spec.tile_settings, spec.has_moving_tiles, spec.max_side)) if spec.tiles else ""
+    return hashlib.sha256((repr(work) + tiles).encode()).hexdigest()[:16]
 
 
 def _allowed_types(tenant: TenantRecord | None) -> tuple[str, ...] | None:
@@ -260,10 +282,11 @@ def _drain_reason(member: Member, records: Records, within_reach: set[str]) -> s
 
 
 def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, float]:
-    """The mean size of a frame, by model."""
+    """The mean size of a frame without tiles, by model."""
     sizes = defaultdict[str, list[float]](list)
     for report in (report for worker in workers for report in worker.heartbeat.streams):
-        if report.fps and report.bytes_per_s and (stream := records.of(StreamRecord).get(report.stream)):
+        stream = records.of(StreamRecord).get(report.stream)
+        if report.fps and report.bytes_per_s and stream and not stream.spec.tiles:
             sizes[stream.spec.model].append(report.bytes_per_s / report.fps)
     return {model: statistics.fmean(known) for model, known in sizes.items()}
 

@@ -39,7 +39,7 @@ class Pool:
         self._records = records
         self._membership = membership
         self._profiles = records.profiles()
-        self._capacities = defaultdict[tuple[str, float, float, float], dict[str, Capacity]](dict)
+        self._capacities = defaultdict[tuple[str, float, float, float, float], dict[str, Capacity]](dict)
         members = membership.alive("worker")
         self._frame_bytes = loads.usual_frame_bytes(records, members)
         self.thermal = loads.thermal_states(members)
@@ -139,7 +139,7 @@ class Pool:
         if all(worker.unschedulable for worker in workers):
             return Unplaced("; ".join([*shown, "resume or mend one of them, or start another worker"]), refused=False)
         any_able = not all(why_ruled_out(demand, worker) for worker in workers)
-        fix = MAKE_ROOM if any_able else "add a worker that can run it, or change the model"
+        fix = make_room(demand) if any_able else "add a worker that can run it, or change the model"
         return Unplaced("; ".join([*shown, fix]), refused=True)
 
     def why_not(self, demand: Demand, worker: WorkerLoad, *, any_in_time: bool) -> str | None:
@@ -156,18 +156,24 @@ class Pool:
         known, name, identity = self._known_capacities(demand), worker.name, demand.model_identity
         if name not in known:
             asked = identity, worker.member, self._profiles[identity]
-            frame_s = [each_s + demand.extra_s for each_s in self._membership.service_s(*asked)]
-            gpu_s = [each_s and each_s + demand.extra_gpu_s for each_s in self._membership.gpu_s(*asked)]
+            runs = 1 + demand.tile_runs
+            frame_s = [runs * each_s + demand.extra_s for each_s in self._membership.service_s(*asked)]
+            gpu_s = [each_s and runs * each_s + demand.extra_gpu_s for each_s in self._membership.gpu_s(*asked)]
             known[name] = loads.capacity(worker.member, frame_s, gpu_s, demand.deadline_s)
         return known[name]
 
     def _known_capacities(self, demand: Demand) -> dict[str, Capacity]:
         """By worker, for all streams that cost the same."""
-        return self._capacities[demand.model_identity, demand.extra_s, demand.extra_gpu_s, demand.deadline_s]
+        identity = demand.model_identity
+        return self._capacities[identity, demand.tile_runs, demand.extra_s, demand.extra_gpu_s, demand.deadline_s]
 
 
 PlacementPolicy = Callable[[Records, Membership], Pool]
 """The product's is `Pool` itself. Benchmarks pass a subclass, for comparison."""
+
+
+def make_room(demand: Demand) -> str:
+    return "lower fps or the tiles' max_tiles, or add a worker" if demand.tile_runs else MAKE_ROOM
 
 
 def without_figures(refusal: str) -> str:

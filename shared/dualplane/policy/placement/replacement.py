@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.loads import Demand, cost_key
+from dualplane.policy.placement.loads import Demand, all_tiles, cost_key
 from dualplane.policy.placement.pool import Pool, Unplaced
 from dualplane.policy.placement.rules import cannot_load_model, why_ruled_out
 from dualplane.policy.tenancy.admission import Admission
@@ -139,7 +139,7 @@ class _Trial:
         if failure := cannot_load_model(new, there):
             return f"{worker} {failure}; add a worker that can run it, or change the model"
         if self._old.is_in_time(old, self._old.workers[host]) and not self.pool.is_in_time(new, there):
-            cause = f"{worker} cannot run {' and '.join(new.model_names)} within {new.deadline_s:g} s"
+            cause = f"{worker} cannot run {' and '.join((new.work, *new.model_names[1:]))} within {new.deadline_s:g} s"
             return f"{cause}; raise the deadline, or use a quicker model"
         return None
 
@@ -154,9 +154,18 @@ class _Trial:
         return replace(
             demand,
             reserved_fps=_rate(change.stream, demand),
+            tile_runs=self._tile_runs(change, demand),
             extra_s=max(demand.extra_s + added_s, 0.0),
             extra_gpu_s=max(demand.extra_gpu_s + added_s, 0.0),
         )
+
+    def _tile_runs(self, change: _Change, demand: Demand) -> float:
+        """What was measured holds only for as many tiles, chosen in the same way."""
+        old, new = self._before.of(StreamRecord)[change.stream.name], change.stream
+        was, will_be = all_tiles(old, self._before, self._membership), all_tiles(new, self._after, self._membership)
+        if was and will_be <= was and (new.spec.has_moving_tiles or not old.spec.has_moving_tiles):
+            return demand.tile_runs * will_be / was
+        return will_be
 
     def _added_by_later_models_s(self, change: _Change) -> Iterator[float]:
         """For as many objects as a frame has now, and at least one where it costs more: an empty scene fills again."""

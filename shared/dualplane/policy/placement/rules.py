@@ -48,7 +48,7 @@ def why_ruled_out(demand: Demand, worker: WorkerLoad) -> str | None:
 def too_slow(demand: Demand, capacity: Capacity) -> str | None:
     """Counts only if another worker is quick enough, since late answers are better than none."""
     is_late = capacity.quickest_s > demand.deadline_s
-    return f"cannot run {demand.model_name} within {demand.deadline_s:g} s" if is_late else None
+    return f"cannot run {demand.work} within {demand.deadline_s:g} s" if is_late else None
 
 
 def lacks_room(demand: Demand, worker: WorkerLoad, capacity: Capacity) -> str | None:
@@ -56,7 +56,7 @@ def lacks_room(demand: Demand, worker: WorkerLoad, capacity: Capacity) -> str | 
     free, fps = max(0.0, ADMISSION_LIMIT - worker.reserved), demand.reserved_fps
     if fps * capacity.frame_cost <= free:
         return None
-    return f"has room for {free / capacity.frame_cost:.3g} of the {fps:g} frames/s asked of {demand.model_name}"
+    return f"has room for {free / capacity.frame_cost:.3g} of the {fps:g} frames/s asked of {demand.work}"
 
 
 def score(demand: Demand, worker: WorkerLoad, capacity: Capacity) -> tuple[int, int]:

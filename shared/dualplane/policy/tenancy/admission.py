@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from dualplane.policy.placement.loads import Demand, WorkerLoad
-from dualplane.policy.placement.pool import MAKE_ROOM, Unplaced
+from dualplane.policy.placement.pool import Unplaced, make_room
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy
 from dualplane.policy.tenancy.shares import Claim, divide, dominant_share, guaranteed_part, indebtedness
@@ -51,7 +51,7 @@ class Admission:
         """Why a stream, which is not counted on its worker now, could not stay there."""
         reason = self._pool.objection(demand, self._pool.workers[worker], admitted=False)
         if reason and self._room_with_loans(demand, [worker]) is None:
-            return f"{worker} {reason}; {MAKE_ROOM}"
+            return f"{worker} {reason}; {make_room(demand)}"
         return self.over_ceiling(demand, worker)
 
     def over_ceiling(self, demand: Demand, worker: str) -> str | None:
