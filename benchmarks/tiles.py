@@ -6,6 +6,7 @@ docs/results/models.md describes the method.
 """
 
 import argparse
+import asyncio
 import itertools
 import json
 import statistics
@@ -88,7 +89,7 @@ def run_arm(
     return frame.detections, costs | {"tiles_run": frame.tiles_run or 0}
 
 
-def measure(data: Path, seeds: int) -> dict[str, object]:
+async def measure(data: Path, seeds: int) -> dict[str, object]:
     device = choose_device("cpu")
     detector = Model(fetch_model(DETECTOR.source, data), DETECTOR, device)
     model = LoadedModel(ModelRecord(name="people", source=DETECTOR.source, sha256="", options=DETECTOR))
@@ -126,7 +127,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10, help="each gives eight frames")
     arguments = parser.parse_args()
     try:
-        figures = measure(data_folder(), max(arguments.seeds, 1))
+        figures = asyncio.run(measure(data_folder(), max(arguments.seeds, 1)))  # A loaded model needs a loop.
     except (DualplaneError, OSError) as error:
         sys.exit(str(error))
     print(json.dumps(figures, indent=None if arguments.json else 2))

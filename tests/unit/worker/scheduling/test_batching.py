@@ -123,3 +123,15 @@ def test_a_frame_that_is_deferred_counts_once_towards_its_streams_rate():
     assert take({buffer: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
     assert take({buffer: model}, Splitter({"cpu": 1}), now_s=1.0) is None
     assert take({buffer: model}, Splitter({"cpu": 1}), now_s=2.0)[1] == ["t/cam1"]
+
+
+@pytest.mark.parametrize(("tile_runs", "size"), [(None, 1), (9, 3), (0, 4)])
+def test_a_frame_with_tiles_counts_for_all_its_runs_in_a_batch(tile_runs, size):
+    buffer = deliver(buffer_of(tiles=True), *range(4))
+    buffer.stream.stats.tile_runs = tile_runs
+    assert len(take({buffer: Model()}, Splitter({"cpu": 1}))[1]) == size
+
+
+@pytest.mark.parametrize(("tiles", "shed"), [(True, 1), (False, 0)])
+def test_a_frame_whose_tiles_would_make_it_late_gives_way_to_a_newer_one(tiles, shed):
+    assert len(list(shed_late(deliver(buffer_of(tiles=tiles), 0, 1).stream, 0.03, now_s=0))) == shed

@@ -14,10 +14,11 @@ from PIL import Image
 from dualplane.inference import model as model_module
 from dualplane.inference.devices import choose_device
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.codec import decode
+from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.wire.checkpoint import Checkpoint
 from dualplane.schemas.wire.results import ResultBatch
 from dualplane.vision.decoders.boxes import report_arrays
 from dualplane.worker.models.devices import Devices
@@ -68,7 +69,7 @@ class OneSlot:
         self.results += decode(body, ResultBatch).outcomes
 
     async def model(self, name):
-        options = ModelOptions(decoder="classify") if name == "sharp" else ModelOptions()
+        options = ModelOptions(decoder={"sharp": "classify", "looks": "embedding"}.get(name))
         model = self.registry.get(ModelRecord(name=name, source=name, sha256=name, options=options))
         await asyncio.wait_for(model.ready.wait(), 60)
         if name not in self.runs:
@@ -234,6 +235,52 @@ async def test_an_error_keeps_no_pixels_alive_until_the_collector_runs(worker, m
         await eventually(lambda: all(each() is None for each in pixels))
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("stages", "label"), [({"embed": {"model": "looks"}}, "green"), ({"classify": {"model": "looks"}}, None)]
+)
+async def test_an_embedding_reaches_the_result_and_is_not_saved_with_the_scene(worker, tmp_path, stages, label):
+    write_classifier(tmp_path / "looks", described=False)
+    await worker.run(a=(CLASSIFY | stages | {"track": True}, [square("green")]))
+    ((found,),) = [each.detections for each in worker.of("a")]
+    assert found.embedding == pytest.approx(np.array(TINTS["green"]) * 4 / 255, abs=0.15)
+    assert (worker.labels("a"), found.track_id) == ([label], 0)
+    saved_state = decode(encode(worker.pipeline.routes[worker.streams["a"]].buffer.results.checkpoint()), Checkpoint)
+    assert [each.embedding for each in saved_state.tracking.scene.detections] == [None]
+
+
+def specks(*corners, kind="JPEG"):
+    """Too small for the detector in the whole frame. Its tiles start at x = 0, 96, 192, 288 and 384."""
+    pixels = np.zeros((128, 512, 3), np.uint8)
+    for left, top in corners:
+        pixels[top : top + 16, left : left + 16] = TINTS["red"]
+    return saved(pixels, kind)
+
+
+def corners(result):
+    return sorted((round(each.box[0]), round(each.box[1])) for each in result.detections)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"], ids=["in a slot", "in a child process"])
+async def test_tiles_find_small_objects_once_for_the_later_stages_and_are_charged(worker, kind):
+    image = specks(*(places := [(104, 16), (312, 64), (472, 96)]), kind=kind)
+    await worker.run(a=(CLASSIFY | {"tiles": True}, [image]), plain=({"deadline": 60}, [specks(*places)]))
+    assert (corners(worker.of("a")[0]), worker.labels("a")) == (places, ["red"] * 3)
+    assert (corners(worker.of("plain")[0]), sum(worker.runs["squares"])) == ([], 2 + 5)
+    stats = worker.streams["a"].stats
+    assert (stats.frame_size, stats.tile_runs > 0, stats.stage_total_s["tiles"] > 0) == ((512, 128), True, True)
+
+
+async def test_moving_tiles_run_only_what_changed_and_give_what_all_tiles_do(worker, decoded):
+    images = [specks((32, 16), (448, top)) for top in (16, 48, 80, 80, 80)]
+    spec = {"track": True, "deadline": 60}
+    await worker.run(moving=(spec | {"tiles": {"moving": True}}, images))
+    assert sum(worker.runs["squares"]) == len(images) + 5 + 1 + 1
+    await worker.run(every=(spec | {"tiles": True}, images))
+    assert [each.detections for each in worker.of("moving")] == [each.detections for each in worker.of("every")]
+    assert corners(worker.of("moving")[-1]) == [(32, 16), (448, 80)]
+    assert len({each.detections[0].track_id for each in worker.of("moving")}) == 1
 
 
 class Priority(BatchStage):
