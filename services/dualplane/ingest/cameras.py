@@ -57,7 +57,7 @@ class CameraPublisher(SourcePublisher):
         spool = self._spools.report(self.stream) if self.assignment.spec.delivery == "lossless" else None
         reason = self._reason or camera.reason or (_BEHIND if camera.is_behind else None)
         fields = {"camera": camera.state, "reason": reason, "decode_cores": cores, "spool": spool}
-        return super().report().model_copy(update=fields | {"decoded_on": camera.decoded_on, "frame_size": camera.size})
+        return super().report().model_copy(update=fields | {"decoded_on": camera.decoded_on})
 
     async def _publish(self, producer: Producer) -> None:
         # First, so that a second service never connects to the camera. A broker that is down is what the spool is for.

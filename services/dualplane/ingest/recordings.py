@@ -98,7 +98,6 @@ class RecordingPublisher(SourcePublisher):
     _meter: CoreMeter = field(default_factory=CoreMeter)
     _bookmark: BookmarkRecord | None = None
     """As of the last frame that the broker confirmed."""
-    _frame_size: tuple[int, int] | None = None
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
         """One that has finished may have been told to loop."""
@@ -110,11 +109,7 @@ class RecordingPublisher(SourcePublisher):
         cpu_s = self._recording.cpu_s if self._recording else 0.0
         cores = None if self._state == "finished" else self._meter.cores(cpu_s, now_s(), reading=paced)
         reason = self._reason or (self._bookmark.playhead.fault if self._bookmark else None)
-        return (
-            super()
-            .report()
-            .model_copy(update={"decode_cores": cores, "reason": reason, "frame_size": self._frame_size})
-        )
+        return super().report().model_copy(update={"decode_cores": cores, "reason": reason})
 
     async def _publish(self, producer: Producer) -> None:
         await producer.take_lease()  # First: whoever had it has saved its bookmark by now.
@@ -165,7 +160,6 @@ class RecordingPublisher(SourcePublisher):
                 await writer.wait_until_may_send(bookmark)
                 read = functools.partial(reader.read, self.assignment.spec, bookmark.sampling, self._sizing)
                 sample = await recording.call(read)
-                self._frame_size = sample.encoded.size
                 if not producer.sent:  # Only now, so that a source that cannot be read opens no run.
                     await self._announce(producer.run)
                 elif producer.sent == bookmark.horizon:

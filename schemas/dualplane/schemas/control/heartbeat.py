@@ -165,7 +165,7 @@ class StreamReport(Value):
     tile_runs: float | None = Field(None, exclude_if=_is_none)
     """Worker: what a frame's tiles take, in runs of its model, once a frame has shown it."""
     frame_size: tuple[int, int] | None = Field(None, exclude_if=_is_none)
-    """The source's own width and height, from which tiles are counted before any has run."""
+    """Worker: the source's own width and height, from which its tiles are counted."""
     decode_cores: float | None = None
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None

@@ -235,11 +235,6 @@ class Camera:
         self._played: PlayedMark | None = None
         self._still = Origin(status="still")
 
-    @property
-    def size(self) -> tuple[int, int] | None:
-        """Of its last picture."""
-        return self._still.size
-
     def resize(self, sizing: FrameSizing) -> None:
         before, self._sizing = self._sizing, sizing
         if self._reader and sizing != before:

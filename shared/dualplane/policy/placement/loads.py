@@ -143,8 +143,10 @@ class Demand:
     model_names: tuple[str, ...]
     identities: tuple[str, ...]
     """Of all its models."""
+    tiles: int
+    """How many a frame has. Until one has run, the most that it may have."""
     tile_runs: float
-    """What a frame's tiles take, in further runs of its model."""
+    """What they take, in further runs of its model."""
     extra_s: float
     """What a frame takes beyond its model's time."""
     extra_gpu_s: float
@@ -158,7 +160,7 @@ class Demand:
     @property
     def work(self) -> str:
         """As a refusal names it."""
-        return f"{self.model_name} with tiles" if self.tile_runs else self.model_name
+        return f"{self.model_name} with up to {self.tiles} tiles" if self.tiles else self.model_name
 
     def yields_to(self, other: "Demand") -> bool:
         """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
@@ -207,7 +209,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
     measured_fps = served_fps if report.at_limit else report.fps
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
     frame_bytes = report.bytes_per_s / report.fps if report.fps else report.frame_bytes
-    models, tiles = records.models_of(stream), all_tiles(stream, records, membership)
+    models, tiles = records.models_of(stream), expected_tiles(spec, model.input, report.frame_size)
     usual_bytes = tiles * _TILE_BYTES or usual_bytes
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
@@ -228,6 +230,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         expected_bytes_per_s=expected_fps * (frame_bytes or usual_bytes),
         model_names=tuple(models),
         identities=tuple(each.identity for each in models.values()),
+        tiles=tiles,
         tile_runs=report.tile_runs if spec.tiles and report.tile_runs is not None else tiles,
         extra_s=report.extra_s,
         extra_gpu_s=report.gpu_s or sum(report.stage_s.get(stage, 0.0) for stage in spec.model_stages),
@@ -235,16 +238,6 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
     )
-
-
-def all_tiles(stream: StreamRecord, records: Records, membership: Membership) -> int:
-    """How many tiles one of its frames has, by the size that its worker or its ingest service has seen."""
-    if not stream.spec.tiles or (model := records.model_of(stream)) is None:
-        return 0
-    assignment = records.assignment(stream.name)
-    members = membership.find("ingest", assignment.ingest), membership.find("worker", assignment.worker)
-    sizes = (each.streams.get(stream.name, _NO_REPORT).frame_size for each in members if each)
-    return expected_tiles(stream.spec, model.input, next(filter(None, sizes), None))
 
 
 def cost_key(stream: StreamRecord, records: Records) -> str:

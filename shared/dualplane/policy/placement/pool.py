@@ -173,7 +173,7 @@ PlacementPolicy = Callable[[Records, Membership], Pool]
 
 
 def make_room(demand: Demand) -> str:
-    return "lower fps or the tiles' max_tiles, or add a worker" if demand.tile_runs else MAKE_ROOM
+    return "lower fps or max_tiles under tiles, or add a worker" if demand.tiles else MAKE_ROOM
 
 
 def without_figures(refusal: str) -> str:

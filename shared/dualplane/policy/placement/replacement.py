@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.loads import Demand, all_tiles, cost_key
+from dualplane.policy.placement.loads import Demand, cost_key
 from dualplane.policy.placement.pool import Pool, Unplaced
 from dualplane.policy.placement.rules import cannot_load_model, why_ruled_out
 from dualplane.policy.tenancy.admission import Admission
@@ -162,7 +162,7 @@ class _Trial:
     def _tile_runs(self, change: _Change, demand: Demand) -> float:
         """What was measured holds only for as many tiles, chosen in the same way."""
         old, new = self._before.of(StreamRecord)[change.stream.name], change.stream
-        was, will_be = all_tiles(old, self._before, self._membership), all_tiles(new, self._after, self._membership)
+        was, will_be = self._old.placed[new.name][1].tiles, demand.tiles
         if was and will_be <= was and (new.spec.has_moving_tiles or not old.spec.has_moving_tiles):
             return demand.tile_runs * will_be / was
         return will_be

@@ -58,20 +58,12 @@ def test_admission_and_dry_runs_count_every_tile_until_frames_have_shown_fewer()
     cluster.stream("t/1", fps=5, tiles=NINE)
     assert cluster.schedule() == {"t/0": "a", "t/1": None}
     assert cluster.records.assignment("t/1").reason == (
-        "a has room for 4 of the 5 frames/s asked of m with tiles; lower fps or the tiles' max_tiles, or add a worker"
+        "a has room for 4 of the 5 frames/s asked of m with up to 9 tiles; "
+        "lower fps or max_tiles under tiles, or add a worker"
     )
     assert not predict_fit(cluster.records, cluster.membership).fits
     cluster.worker("a", 0.01, running=["t/0"], tile_runs=2.0)
     assert cluster.schedule() == {"t/0": "a", "t/1": "a"}
-
-
-def test_a_small_camera_is_admitted_once_its_size_is_known():
-    cluster = one_worker()
-    cluster.member("ingest", "i")
-    cluster.stream("t/0", source="rtsp://camera/1", tiles=True)
-    assert cluster.schedule() == {"t/0": None}
-    cluster.member("ingest", "i", {"t/0": "running"}, {"frame_size": (1280, 720)})
-    assert cluster.schedule() == {"t/0": "a"}
 
 
 @pytest.mark.parametrize(
