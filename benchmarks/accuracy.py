@@ -16,10 +16,10 @@ import numpy as np
 from benchmarks.data import data_folder
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
-from dualplane.inference.sources import fetch_model
+from dualplane.inference.sources import fetch_model, with_published_options
 from dualplane.media.errors import BadFrame
-from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.errors import DualplaneError, validated
+from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.decoders.boxes import overlaps
 
@@ -51,9 +51,10 @@ def read_instances(path: Path) -> dict[str, list[Labelled]]:
     return {image["file_name"]: by_id[image["id"]] for image in instances["images"]}
 
 
-def measure(data: Path, source: str, threshold: float) -> dict[str, object]:
+def measure(data: Path, source: str, threshold: float | None) -> dict[str, object]:
     device = choose_device("cpu")
-    model = Model(fetch_model(source, data), ModelOptions(labels="coco", threshold=threshold), device)
+    spec = with_published_options(validated(ModelSpec, source=source, labels="coco", threshold=threshold), data)
+    model = Model(fetch_model(source, data), spec, device)
     model.warm_up()
     images = read_instances(data / "coco" / "instances.json")
     detections = matches = 0
@@ -79,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--model", default="models/yolox_nano/yolox_nano.onnx", help="another COCO detector")
-    parser.add_argument("--threshold", type=float, default=ModelOptions().threshold)
+    parser.add_argument("--threshold", type=float, help="by default, the model's")
     arguments = parser.parse_args()
     try:
         figures = measure(data_folder(), arguments.model, arguments.threshold)

@@ -9,7 +9,14 @@ from pathlib import Path
 from dualplane.cli.terminal import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.inference.files.hub import Progress
-from dualplane.inference.sources import CATALOG, fetch_model, is_local, may_have_external_data, sha256_of
+from dualplane.inference.sources import (
+    CATALOG,
+    fetch_model,
+    is_local,
+    may_have_external_data,
+    sha256_of,
+    with_published_options,
+)
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX, Applied
 from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB
@@ -113,6 +120,7 @@ class LocalSite:
         except OSError as error:
             raise NotFound(f"cannot read the model file {path} ({error.strerror}); check the path", where) from None
         self._uploads[sha256] = path
+        spec = with_published_options(spec, base)  # The gateway gets only the model's own file.
         return spec.model_copy(update={"labels": labels, "source": UPLOADED_MODEL_PREFIX + sha256})
 
 

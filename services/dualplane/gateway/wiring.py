@@ -151,6 +151,7 @@ class Wiring:
             repair("the admin token", self.admin_token.reconcile),
             repair("secrets in clear", partial(scrub, store, control, writer.editing)),
             repair("models' inputs", models.note_inputs),
+            repair("catalog thresholds", models.update_thresholds),
             repair("the outputs' login", outputs.grant),
             repair("edited outputs", outputs.tidy, has_work=any_stored(OutputRecord)),
             Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),

@@ -17,7 +17,7 @@ from dualplane.inference.sessions.rewriting import rewritten
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, resize
 from dualplane.schemas.codec import Value
-from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.site.models import ModelOptions, Scale
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.registry import DecoderUndecided, decoder_named, detect_decoder, reading_of
 from dualplane.vision.decoders.yolo_layouts import suppresses_in_graph
@@ -34,7 +34,7 @@ _ROUNDING = 1e-2
 _MAX_ERROR_TO_SPREAD = 0.05
 _Channels = tuple[float, ...]
 _IMAGENET = Preprocessing()
-_SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
+SCALES: Mapping[Scale, tuple[_Channels, _Channels]] = {
     "0-255": ((0, 0, 0), (1, 1, 1)),
     "0-1": ((0, 0, 0), (255, 255, 255)),
     "-1..1": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
@@ -87,7 +87,9 @@ class Inspection(Value):
     decoder: str | None = None
     candidates: list[str] = []
     question: str | None = None
-    """What the user has to decide, if there is no `decoder`."""
+    """What the user has to decide, if there is no `decoder` or no `preprocessing`."""
+    note: str | None = None
+    """Why it is fed so, if neither its file nor its options say."""
     preprocessing: Preprocessing | None = None
     scale: str | None = None
     labels: tuple[str, ...] = ()
@@ -108,7 +110,7 @@ def load(
         openvino = openvino_settings(options, device, slots)
         return Session(path, device, threads, graph=graph, fp16=options.fp16, openvino=openvino)
 
-    if (device.kind == "cpu" and not options.bf16) or not (plain := _open_on_cpu(path, threads)):
+    if (device.kind == "cpu" and not options.bf16) or not (plain := open_on_cpu(path, threads)):
         session = open_session()
         return session, configure(session, choose_decoder(session, options), options)
     signature, config = plain.signature, configure(plain, choose_decoder(plain, options), options)
@@ -124,7 +126,7 @@ def load(
     return _prepared(open_session(), config)
 
 
-def _open_on_cpu(path: Path, threads: int) -> Session | None:
+def open_on_cpu(path: Path, threads: int) -> Session | None:
     """None if it cannot. The model may have operators that only a GPU has, and otherwise it fails there too."""
     try:
         return Session(path, choose_device("cpu"), threads)
@@ -158,7 +160,7 @@ def _prepared(session: Session, config: ModelConfig) -> tuple[Session, ModelConf
 
 def inspect_model(path: Path, options: ModelOptions, device: Device, threads: int) -> Inspection:
     """What dualplane makes of a model file, for a person to check. As in `load`, the CPU answers for a GPU."""
-    session = None if device.kind == "cpu" else _open_on_cpu(path, threads)
+    session = None if device.kind == "cpu" else open_on_cpu(path, threads)
     session = session or Session(
         path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, 1)
     )
@@ -279,15 +281,15 @@ def choose_preprocessing(
     if asked := _normalisation(options, options.colour or preprocessing.colour):
         changes["mean"], changes["std"] = asked
     if signature.image.type == "uint8":
-        if asked not in (None, _SCALES["0-255"]):
+        if asked not in (None, SCALES["0-255"]):
             raise ModelError("the model takes uint8, so it scales the pixels itself; leave out scale, mean and std")
-        changes["mean"], changes["std"] = _SCALES["0-255"]
+        changes["mean"], changes["std"] = SCALES["0-255"]
     return _overlay(preprocessing, changes)
 
 
 def _scale_name(preprocessing: Preprocessing) -> str | None:
     scale = preprocessing.mean, preprocessing.std
-    return next((name for name in _SCALES if _scale(name, preprocessing.colour) == scale), None)
+    return next((name for name in SCALES if _scale(name, preprocessing.colour) == scale), None)
 
 
 def _overlay(preprocessing: Preprocessing, changes: Mapping[str, object]) -> Preprocessing:
@@ -306,8 +308,8 @@ def _normalisation(options: ModelOptions, colour: str) -> tuple[_Channels, _Chan
     return tuple(value * unit for value in mean), tuple(value * unit for value in std)
 
 
-def _scale(name: str, colour: str) -> tuple[_Channels, _Channels]:
-    mean, std = _SCALES[name]
+def _scale(name: Scale, colour: str) -> tuple[_Channels, _Channels]:
+    mean, std = SCALES[name]
     return (mean, std) if colour == "rgb" else (mean[::-1], std[::-1])
 
 

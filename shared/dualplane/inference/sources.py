@@ -11,11 +11,13 @@ import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.hub import HubFile, Progress, download
-from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable, suggest
+from dualplane.inference.files.processor_config import CONFIG_NAME, options_in_config
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, Unavailable, suggest, validated
+from dualplane.schemas.site.models import ModelSpec
 
 _HUB_PREFIX = "hf:"
 _FORMS = "an ONNX file, hf:OWNER/REPO/FILE.onnx or a catalog name"
@@ -31,6 +33,8 @@ class CatalogEntry:
     weights: HubFile
     class_names: HubFile | None = None
     """A `config.json` with `id2label`, for labels that are not built in."""
+    threshold: float | None = None
+    """A detector's default, from docs/results/models.md. A classifier reports its best classes at any score."""
     edition: int = 1
     """Part of the cached file's name. Raise it with any change to the files above or to the graph."""
 
@@ -39,6 +43,7 @@ CATALOG: Mapping[str, CatalogEntry] = {
     "detr-resnet-50": CatalogEntry(
         "finds people, vehicles and the other COCO objects",
         HubFile("facebook/detr-resnet-50", "model.safetensors", "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"),
+        threshold=0.9,
     ),
     "resnet-18": CatalogEntry(
         "sorts whole images into the 1,000 ImageNet classes",
@@ -77,6 +82,31 @@ def fetch_model(source: str, base: Path = Path(), progress: Progress | None = No
     else:
         joined = joined_with_weights(path, functools.partial(_data_file_on_hub, _hub_file(source), path, progress))
     return _joined_file(path.name, joined) if joined else path
+
+
+def with_published_options(spec: ModelSpec, base: Path = Path()) -> ModelSpec:
+    """Adds what the catalog, or the publisher's configuration beside the file, says of options that were not given."""
+    published: dict[str, object] = {}
+    if spec.source in CATALOG:
+        published = {"threshold": CATALOG[spec.source].threshold}
+    elif not (spec.scale or spec.colour or spec.mean or spec.std):
+        published = options_in_config(_processor_config(spec.source, base))
+    return validated(ModelSpec, **published | spec.given)
+
+
+def _processor_config(source: str, base: Path) -> bytes:
+    """Only for a file that is named as Hugging Face's exporter names it: a folder may hold other models too."""
+    path = PurePath(source.removeprefix(_HUB_PREFIX))
+    if not path.name.startswith("model"):
+        return b""
+    # The hub keeps exports in a folder `onnx`, below the configuration.
+    for folder in (path.parent, path.parent.parent) if path.parent.name == "onnx" else (path.parent,):
+        with contextlib.suppress(OSError, RuntimeError, DualplaneError):
+            if is_local(source):
+                return (base / Path(folder).expanduser() / CONFIG_NAME).read_bytes()
+            config = HubFile(_hub_file(source).repo, posixpath.join(*folder.parts[2:], CONFIG_NAME))
+            return download(config, lambda what, done, total: None).read_bytes()
+    return b""
 
 
 def may_have_external_data(path: Path) -> bool:

@@ -174,6 +174,8 @@ class Applied(Value):
     """What an earlier site file declared and this one does not, as `KIND NAME`."""
     fit: LoadFit | None = None
     """Only of a dry run."""
+    notes: list[str] = []
+    """For each new or changed model whose scale or colour had to be chosen: what was chosen, and why."""
 
 
 class TokenRequest(Value):

@@ -57,6 +57,10 @@ class ModelRecord(DesiredRecord):
     finds: tuple[str, ...] | None = None
     """The labels of its detections, if those are known."""
     input: ModelInput | None = None
+    chosen: tuple[str, ...] = ()
+    """Those of its options that the user did not give, and that were filled in when it was added."""
+    input_note: str | None = None
+    """How it is fed and why, if neither its file nor the user said."""
 
     @cached_property
     def identity(self) -> str:

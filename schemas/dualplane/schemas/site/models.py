@@ -1,9 +1,17 @@
 """Where a model comes from, and how it is fed and read."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.units import Fraction
@@ -26,7 +34,7 @@ class ModelOptions(Value):
     labels: str | tuple[str, ...] | None = None
     """`coco`, a file (one label a line, with or without ids; YAML; JSON), or a list."""
     threshold: Fraction = 0.3
-    """Detections with a lower score are left out."""
+    """Detections with a lower score are left out. A catalog model has a default of its own, and so may a file."""
     top_k: Annotated[int, Field(ge=1, le=100)] = 5
     """How many classes a classifier reports."""
     size: Side | tuple[Side, Side] | None = None
@@ -46,6 +54,11 @@ class ModelOptions(Value):
     """What runs the model on a CPU. `auto` is the fastest that is installed and whose answers agree."""
     bf16: bool = False
     """On a CPU, compute in bfloat16. It needs OpenVINO, and a processor that has it."""
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, even if to their defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
 
     @property
     def required_runtime(self) -> Runtime | None:
@@ -105,3 +118,11 @@ class ModelSpec(ModelOptions):
 
     source: str
     """An ONNX file, `hf:OWNER/REPO/FILE.onnx`, or a catalog name."""
+
+    @model_serializer(mode="wrap")
+    def _send_only_what_was_given(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        """A request leaves out what is None, and so a threshold that was not given: 0.3 would count as the user's."""
+        fields = dump(self)
+        if info.exclude_none and "threshold" not in self.model_fields_set:
+            fields.pop("threshold", None)
+        return fields

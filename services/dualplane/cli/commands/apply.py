@@ -46,6 +46,8 @@ async def apply_and_report(
         changes = [f"{'would ' if dry_run else ''}{each.action} {each.kind} {each.name}" for each in applied.changes]
         verdict = describe_fit(applied.fit) if applied.fit else ()
         report_reply(applied, [changes or "nothing to change", verdict], as_json=as_json)
+        for note in applied.notes:
+            say(note)
         if applied.not_pruned:
             say(f"not in the file, and kept without --prune: {', '.join(applied.not_pruned)}")
         if not dry_run:

@@ -17,7 +17,7 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels
+from dualplane.cli.commands.model import MODEL_HELP, Colour, Decoder, Labels, Scale
 from dualplane.cli.site import LocalSite
 from dualplane.cli.terminal import Json, counted, printable, say, stderr, stdout, table
 from dualplane.cli.views.results import findings, report_result
@@ -34,7 +34,6 @@ _ROWS = 11
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
 
 _MODEL = "detr-resnet-50"
-_DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly guesses.
 _CAMERAS = ("default/camera-1", "default/camera-2")
 _WORKERS = 2
 _LOAD = 0.55  # The rest is for the brokers, the video's decoding and whatever else this machine does.
@@ -62,6 +61,8 @@ def demo(
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = _MODEL,
     decoder: Decoder = None,
     labels: Labels = None,
+    colour: Colour = None,
+    scale: Scale = None,
     as_json: Json = False,
 ) -> None:
     """Run a whole cluster on real footage, and show what it sees."""
@@ -69,9 +70,7 @@ def demo(
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
 
     options, sample = _first_frame(source or str(demo_clip()))
-    spec = validated(
-        ModelSpec, source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
-    )
+    spec = validated(ModelSpec, source=model, decoder=decoder, labels=labels, colour=colour, scale=scale)
     if seconds is None and not stdout.is_terminal:
         seconds = _UNATTENDED_S
     plan = _DemoPlan(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
@@ -118,7 +117,8 @@ async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan) -> Non
         source = plan.source.source or ""
         # A real camera gets one connection, and so one stream.
         title, names = (redact_source(source), _CAMERAS[:1]) if is_camera(source) else (Path(source).name, _CAMERAS)
-        await plan.models.apply(gateway)
+        for note in (await plan.models.apply(gateway)).notes:
+            say(note)
         with stderr.status("warming the model up and timing it"):
             await cluster.infer(plan.sample, model="demo")
             fps, service_s = _sustainable_rate(await cluster.status())

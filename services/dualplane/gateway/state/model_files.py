@@ -6,14 +6,15 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.inference.sources import fetch_model, may_have_external_data, sha256_of
+from dualplane.inference.sources import CATALOG, fetch_model, may_have_external_data, sha256_of, with_published_options
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import make_folder, move_into_place
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.records.cluster import ModelInput
-from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.records.cluster import ModelInput, ModelRecord
+from dualplane.schemas.site.models import ModelOptions, ModelSpec
 
+_INPUT_OPTIONS = {"decoder", "colour", "scale", "mean", "std"}
 _WITHOUT_BOXES = ("classify", "embedding", "raw")
 
 
@@ -24,13 +25,18 @@ class CheckedModel(NamedTuple):
     decoder: str
     finds: tuple[str, ...] | None
     input: ModelInput
+    options: ModelOptions
+    chosen: tuple[str, ...]
+    input_note: str | None
 
 
-def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> CheckedModel:
+def fetch_and_try(spec: ModelSpec, folder: ModelFolder, known: ModelRecord | None) -> CheckedModel:
+    """`known` is the record that it would replace."""
     # Imported here, so that the gateway itself never holds the runtime in memory.
     from dualplane.inference.devices import choose_device
     from dualplane.inference.model import Model
 
+    source = spec.source
     if source.startswith(UPLOADED_MODEL_PREFIX):
         sha256 = source.removeprefix(UPLOADED_MODEL_PREFIX)
         _check_whole(folder.path(sha256))
@@ -41,6 +47,7 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
             _copy_whole(fetched, folder.path(sha256))
         except OSError as error:
             raise Unavailable(f"the gateway cannot store its file ({error.strerror}); check its disk") from None
+    options, note = _complete(spec, folder.path(sha256), known if known and known.sha256 == sha256 else None)
     # This box may lack the runtime or the precision that the workers have.
     model = Model(folder.path(sha256), options.on("onnxruntime"), choose_device("cpu"))
     fitting = model.preprocessor.preprocessing
@@ -48,7 +55,30 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
     width, height = (math.ceil(side / share) for side in model.preprocessor.size)
     needed = ModelInput(width=width, height=height, is_padded=fitting.fit.startswith("letterbox"))
     finds = () if model.decoder_name in _WITHOUT_BOXES else model.labels or None
-    return CheckedModel(sha256, model.decoder_name, finds, needed)
+    return CheckedModel(sha256, model.decoder_name, finds, needed, options, chosen_options(spec, options), note)
+
+
+def with_earlier_choices(spec: ModelSpec, known: ModelRecord) -> ModelOptions:
+    """The catalog's defaults are always those of today."""
+    earlier = {name: getattr(known.options, name) for name in known.chosen}
+    return ModelOptions.model_validate(
+        earlier | (with_published_options(spec) if spec.source in CATALOG else spec).given
+    )
+
+
+def chosen_options(spec: ModelSpec, options: ModelOptions) -> tuple[str, ...]:
+    return tuple(name for name in options.model_dump(exclude_defaults=True) if name not in spec.given)
+
+
+def _complete(spec: ModelSpec, path: Path, known: ModelRecord | None) -> tuple[ModelOptions, str | None]:
+    """A file that is stored already is fed as before, unless an option of its input has changed."""
+    from dualplane.inference.input_trial import complete_options
+
+    if known:
+        options = with_earlier_choices(spec, known)
+        if options.model_dump(include=_INPUT_OPTIONS) == known.options.model_dump(include=_INPUT_OPTIONS):
+            return options, known.input_note
+    return complete_options(path, ModelOptions.model_validate(with_published_options(spec).given))
 
 
 def _check_whole(path: Path) -> None:

@@ -5,7 +5,7 @@ import logging
 import multiprocessing
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
-from dualplane.gateway.state.model_files import CheckedModel, fetch_and_try
+from dualplane.gateway.state.model_files import CheckedModel, chosen_options, fetch_and_try, with_earlier_choices
 from dualplane.gateway.state.site_plan import Step, unknown_model
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.inference.sources import CATALOG, is_local
@@ -13,10 +13,14 @@ from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
 from dualplane.schemas.records.cluster import ModelRecord
-from dualplane.schemas.site.models import ModelOptions, ModelSpec
+from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site
 
 log = logging.getLogger(__name__)
+
+
+def _is_unchanged(spec: ModelSpec, known: ModelRecord) -> bool:
+    return known.source == spec.source and with_earlier_choices(spec, known) == known.options
 
 
 class ModelService:
@@ -58,7 +62,8 @@ class ModelService:
             if known.input or known.identity in self._unloadable or not self._folder.path(known.sha256).exists():
                 continue
             try:
-                checked = await self._check_in_subprocess(UPLOADED_MODEL_PREFIX + known.sha256, known.options)
+                spec = ModelSpec(source=UPLOADED_MODEL_PREFIX + known.sha256, **dict(known.options))
+                checked = await self._check_in_subprocess(spec, known)
             except DualplaneError as error:  # The workers that load it report that.
                 log.warning("frames are not shrunk for model %s: %s", known.name, error)
                 self._unloadable.add(known.identity)
@@ -67,22 +72,34 @@ class ModelService:
                 if self._records.of(ModelRecord).get(known.name) == known:
                     await self._writer.perform(Step(known, known.model_copy(update={"input": checked.input})))
 
+    async def update_thresholds(self) -> None:
+        """Of the catalog models that were added by their names alone, and so have no threshold of a user's.
+
+        One from a site file gets its default when the file is next applied, since only the file tells what was given.
+        """
+        for known in list(self._records.of(ModelRecord).values()):
+            if known.from_site or known.source not in CATALOG:
+                continue
+            spec = ModelSpec(source=known.source)
+            if (options := with_earlier_choices(spec, known)) != known.options:
+                changes = {"options": options, "chosen": chosen_options(spec, options)}
+                async with self._writer.editing():
+                    if self._records.of(ModelRecord).get(known.name) == known:
+                        await self._writer.perform(Step(known, ModelRecord(**known.model_dump() | changes)))
+
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
-        options = ModelOptions.model_validate(spec.model_dump())
-        if (
-            known
-            and (known.source, known.options) == (spec.source, options)
-            and self._folder.path(known.sha256).exists()
-        ):
-            return known.model_copy(update={"from_site": from_site})
+        if known and _is_unchanged(spec, known) and self._folder.path(known.sha256).exists():
+            chosen = tuple(option for option in known.chosen if option not in spec.given)
+            return known.model_copy(update={"from_site": from_site, "chosen": chosen})
         try:
-            checked = await self._check_in_subprocess(spec.source, options)
+            checked = await self._check_in_subprocess(spec, known)
         except DualplaneError as error:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
-        return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())
+        return ModelRecord(name=name, source=spec.source, from_site=from_site, **checked._asdict())
 
-    async def _check_in_subprocess(self, source: str, options: ModelOptions) -> CheckedModel:
+    async def _check_in_subprocess(self, spec: ModelSpec, known: ModelRecord | None) -> CheckedModel:
         """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
+        source = spec.source
         if source.startswith(UPLOADED_MODEL_PREFIX):
             if not self._folder.path(source.removeprefix(UPLOADED_MODEL_PREFIX)).exists():
                 raise NotFound("no file with that hash was uploaded; send it to /v1/model-files first")
@@ -90,7 +107,7 @@ class ModelService:
             raise InvalidInput("the gateway opens no paths; use `dualplane apply`, which uploads the file")
         pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, fetch_and_try, source, options, self._folder)
+            return await asyncio.get_running_loop().run_in_executor(pool, fetch_and_try, spec, self._folder, known)
         except BrokenExecutor:
             raise InvalidInput("ONNX Runtime crashed while loading it; export it again") from None
         finally:

@@ -124,5 +124,10 @@ class SiteService:
             dry_run=dry_run,
             changes=changes,
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
+            notes=[
+                f"model {model.name}: {model.input_note}"
+                for step in steps
+                if isinstance(model := step.new, ModelRecord) and model.input_note
+            ],
             fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

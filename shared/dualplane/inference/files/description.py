@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import first_mistake
 from dualplane.schemas.site.models import MAX_SIDE, MIN_SIDE
+from dualplane.schemas.units import Fraction
 from dualplane.vision.decoders.detr import SIZES_INPUT
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels
@@ -92,6 +93,7 @@ class Metadata(Value):
 
     decoder: str | None = None
     labels: Labels = None
+    threshold: Fraction | None = None
     preprocessing: Mapping[str, object] = {}
     """The fields of `Preprocessing` that differ from the decoder's."""
 
@@ -109,8 +111,16 @@ def read_metadata(properties: Mapping[str, str]) -> Metadata:
     return Metadata(
         decoder=ours.decoder or theirs.decoder,
         labels=ours.labels or theirs.labels,
+        threshold=ours.threshold,
         preprocessing={**theirs.preprocessing, **ours.preprocessing},
     )
+
+
+def settles_pixels(properties: Mapping[str, str]) -> bool:
+    """Whether the metadata tells scale and colour. Ultralytics' exporters have one way for each kind of model."""
+    ours = read_metadata({METADATA_KEY: properties.get(METADATA_KEY, "{}")})
+    is_ultralytics = "names" in properties and bool({"task", "stride"} & properties.keys())
+    return is_ultralytics or bool(ours.decoder or {"mean", "std"} & ours.preprocessing.keys())
 
 
 def _read_ultralytics(properties: Mapping[str, str]) -> Metadata:

@@ -50,7 +50,10 @@ class _Original:
         choice = choose_decoder(self.session, options)
         preprocessor = configure(self.session, choice, options).preprocessor
         preprocessing = choice.preprocessing.model_dump()
-        metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=preprocessing)
+        threshold = options.threshold if "threshold" in options.given else None
+        metadata = Metadata(
+            decoder=choice.decoder_name, labels=choice.labels, threshold=threshold, preprocessing=preprocessing
+        )
         self.properties = {**self.session.properties, **metadata.as_properties()}
         resized = (preprocessor.fit(decode_scaled(frame, preprocessor.max_shrink).pixels) for frame in frames)
         self.batches = [preprocessor.normalise(each.pixels[np.newaxis]) for each in resized]

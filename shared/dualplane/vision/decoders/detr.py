@@ -1,18 +1,32 @@
 """DETR and RT-DETR: a fixed set of queries, each with class scores and a box, and no suppression."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
 from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
-from dualplane.vision.decoders.boxes import corners, find_pair, pixels_per_unit, report_arrays
+from dualplane.vision.decoders.boxes import (
+    OutputPair,
+    corners,
+    find_pair,
+    is_normalised,
+    pixels_per_unit,
+    report_arrays,
+)
 from dualplane.vision.decoders.yolo_layouts import ends_in_score_and_class, is_grid
-from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
 
 SIZES_INPUT = "orig_target_sizes"
+RF_DETR_OUTPUTS = ("dets", "labels")
 _RTDETR_QUERIES = 300
 _NEARLY_ALL = 0.9
 _FINISHED_OUTPUTS = ("labels", "boxes", "scores")
+
+
+def has_open_scale(output_names: Sequence[str]) -> bool:
+    """Whether they are plain logits and boxes, as from RT-DETR with 0-1, and Deformable DETR with ImageNet's scale."""
+    return len(output_names) > 1 and sorted(output_names) != sorted(_FINISHED_OUTPUTS)
 
 
 def _match_detr(trial: Trial) -> Reading | None:
@@ -20,9 +34,10 @@ def _match_detr(trial: Trial) -> Reading | None:
     if pair is None or not is_unit_scale(trial.outputs[pair.boxes]) or trial.outputs[pair.scores].shape[1] < 2:
         return None
     logits = trial.outputs[pair.scores]
+    is_rf_detr = trial.output_names[:2] == RF_DETR_OUTPUTS
     # RT-DETR has these shapes too, but no last class that claims an empty picture.
     says_nothing = (logits.argmax(axis=1) == logits.shape[1] - 1) & (logits[:, -1] > 0)
-    is_certain = bool(says_nothing.mean() >= _NEARLY_ALL) and not is_unit_scale(logits)
+    is_certain = bool(says_nothing.mean() >= _NEARLY_ALL) and not is_unit_scale(logits) and not is_rf_detr
 
     def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
         return _report_queries(outputs[pair.boxes], softmax(outputs[pair.scores])[:, :-1], placement, reporting)
@@ -58,7 +73,10 @@ def _decode_table(outputs: Outputs, placement: Placement, reporting: Reporting) 
 
 def _match_pair(trial: Trial) -> Reading | None:
     pair = find_pair(trial)
-    if pair is None or not is_unit_scale(trial.outputs[pair.boxes]):
+    # RF-DETR's boxes are not the outputs of a sigmoid, and may overhang the picture.
+    is_rf_detr = pair is not None and trial.output_names[:2] == RF_DETR_OUTPUTS and trial.outputs[0].shape[1] == 4
+    pair = OutputPair(scores=1, boxes=0) if is_rf_detr else pair
+    if pair is None or not (is_normalised if is_rf_detr else is_unit_scale)(trial.outputs[pair.boxes]):
         return None
     logits = trial.outputs[pair.scores]
     denies_every_class = bool((logits.max(axis=1) < 0).mean() >= _NEARLY_ALL)
@@ -68,8 +86,7 @@ def _match_pair(trial: Trial) -> Reading | None:
         scores = outputs[pair.scores] if are_scores else sigmoid(outputs[pair.scores])
         return _report_queries(outputs[pair.boxes], scores, placement, reporting)
 
-    # Deformable DETR and RF-DETR answer alike, with COCO's 91 slots, but want ImageNet's normalisation.
-    return Reading(decode, logits.shape[1], is_certain=denies_every_class and logits.shape[1] != len(COCO_91))
+    return Reading(decode, logits.shape[1], is_certain=is_rf_detr or denies_every_class)
 
 
 def _match_finished(trial: Trial) -> Reading | None:

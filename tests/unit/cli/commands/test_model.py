@@ -6,6 +6,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from dualplane.cli.commands.model import app
+from dualplane.inference import input_trial
 from dualplane.schemas.errors import InvalidInput
 from tests.support.samples.models import node, split_weights, square_jpeg, write_constant, write_graph, write_yolox
 from tests.support.samples.videos import cut, write_video
@@ -13,6 +14,7 @@ from tests.support.samples.videos import cut, write_video
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(input_trial, "_samples", list)
     monkeypatch.chdir(tmp_path)
     write_yolox(tmp_path / "yolox.onnx", described=False)
     (tmp_path / "dock.jpg").write_bytes(square_jpeg(40, 50))
@@ -26,7 +28,7 @@ def run(command):
 
 
 def test_inspect_says_how_a_model_is_fed_and_read():
-    assert run("inspect yolox.onnx --labels coco").splitlines() == [
+    assert run("inspect yolox.onnx --labels coco --scale 0-255 --colour bgr").splitlines() == [
         "input    images float32[?,3,128,128]",
         "output   output float32[?,336,85]",
         "image    NCHW, float32, 128x128, 3 channels",
@@ -79,7 +81,9 @@ def test_try_goes_on_after_a_cut_off_video_and_then_says_what_is_missing(folder)
     result = CliRunner().invoke(app, ["try", "yolox.onnx", "cut.mp4", "dock.jpg", "--device", "cpu"])
     assert result.exit_code == 1
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["cut.mp4"] * 10 + ["dock.jpg"]
-    assert result.stderr.startswith("error: cut.mp4 is cut off at 1.0 s of 3.0 s: 20 of its 30 frames are missing;")
+    assert result.stderr.splitlines()[-1].startswith(
+        "error: cut.mp4 is cut off at 1.0 s of 3.0 s: 20 of its 30 frames are missing;"
+    )
 
 
 def test_a_preview_that_cannot_be_written_is_one_line():

@@ -12,7 +12,7 @@ from dualplane.inference.sources import fetch_model, sha256_of
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.site.models import ModelOptions, ModelSpec
+from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site
 from dualplane.vision.errors import ModelError
 from tests.support.samples.models import split_weights, write_classifier
@@ -111,4 +111,4 @@ def test_the_gateway_refuses_an_upload_without_its_weights(split, tmp_path):
     folder.path(sha256).parent.mkdir()
     split.rename(folder.path(sha256))
     with pytest.raises(InvalidInput, match="was uploaded without them"):
-        fetch_and_try(UPLOADED_MODEL_PREFIX + sha256, ModelOptions(), folder)
+        fetch_and_try(ModelSpec(source=UPLOADED_MODEL_PREFIX + sha256), folder, None)

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from dualplane.cli.commands.model import app
+from dualplane.inference import input_trial
 from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
 from dualplane.inference.quantize.conversion import float_nodes, prepare
@@ -31,6 +32,7 @@ LAYERS = [
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(input_trial, "_samples", list)
     monkeypatch.chdir(tmp_path)
     write_net(tmp_path / "net.onnx")
     (tmp_path / "rgb.txt").write_text("red\ngreen\nblue\n")

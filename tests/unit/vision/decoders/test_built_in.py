@@ -122,9 +122,16 @@ def test_the_question_names_only_what_could_read_it(path):
         load(write_constant(path, {"out": np.ones((2, 3, 4))}))
 
 
-def test_other_detrs_with_a_sigmoid_are_not_taken_for_rtdetr(path):
-    with pytest.raises(ModelError, match="set the decoder to detr or rtdetr"):
-        load(write_constant(path, logits_and_boxes(table(300, unit=UNIT, classes=91)), SHAPE), labels="coco")
+def test_other_detrs_with_a_sigmoid_are_read_like_rtdetr(path):
+    model = load(write_constant(path, logits_and_boxes(table(300, unit=UNIT, classes=91)), SHAPE), labels="coco")
+    assert model.decoder_name == "rtdetr"
+
+
+def test_rf_detr_may_have_four_classes_and_boxes_that_overhang(path):
+    outputs = {"dets": [[0.5, 0.5, 1.2, 0.5]], "labels": [[0.1, 0.2, 0.9, 0.3]]}
+    model = load(write_constant(path, outputs, SHAPE))
+    [found] = model.predict([jpeg()]).items[0].detections
+    assert (model.decoder_name, found.label) == ("rtdetr", "2")
 
 
 def test_the_number_of_labels_settles_some_doubts(path):

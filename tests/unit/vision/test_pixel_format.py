@@ -1,0 +1,62 @@
+"""When pictures are decisive about a model's scale and colour."""
+
+import numpy as np
+import pytest
+
+from dualplane.inference.loading import SCALES
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.pixel_format import (
+    Candidates,
+    FormatUndecided,
+    PixelFormat,
+    agreement_of_boxes,
+    agreement_of_vectors,
+    choose_format,
+)
+
+UNIT, IMAGENET, BYTES = PixelFormat("0-1", "rgb"), PixelFormat("imagenet", "rgb"), PixelFormat("0-255", "bgr")
+
+
+def chosen(usual, figures, presumption="usual"):
+    """`figures` are by scale, and the same for both colours."""
+    candidates = Candidates(list(SCALES), ["rgb", "bgr"], usual, presumption)
+    return choose_format(candidates, lambda pixels: np.ones(6) * figures.get(pixels.scale, 0))[0]
+
+
+def test_a_legacy_yolox_gets_the_colour_that_goes_with_its_scale():
+    assert chosen([BYTES, IMAGENET], {"imagenet": 1, "-1..1": 0.9}) == IMAGENET
+
+
+def test_what_is_usual_stands_against_a_small_lead_and_against_two_lucky_pictures():
+    assert chosen([UNIT], {"0-1": 0.9, "imagenet": 1}) == UNIT
+    assert chosen([UNIT], {"imagenet": np.array([2, 2, 0, 0, 0, 0])}) == UNIT
+
+
+@pytest.mark.parametrize(
+    ("usual", "figures", "presumption", "named"),
+    [
+        ([UNIT], {"0-1": 0.3, "-1..1": 0.95, "imagenet": 1}, "usual", "-1..1 or imagenet"),
+        ([UNIT], {"0-1": 0.3, "imagenet": np.array([9, 0.2, 0.2, 0, 0, 0])}, "usual", "0-1"),
+        ([UNIT, IMAGENET], {"0-1": 1, "imagenet": 0.95}, None, "0-1 or imagenet"),
+    ],
+)
+def test_it_asks_and_names_the_scales_that_are_left(usual, figures, presumption, named):
+    with pytest.raises(FormatUndecided, match=f"set scale .*{named}"):
+        chosen(usual, figures, presumption)
+
+
+def test_many_certain_boxes_count_for_nothing_unless_the_mirror_image_has_them():
+    def boxes(score, *lefts):
+        return [Detection(label="person", score=score, box=(left, 0, left + 10, 20)) for left in lefts]
+
+    assert agreement_of_boxes(boxes(0.8, 10), boxes(0.5, 180), 200) == pytest.approx(0.4)
+    assert agreement_of_boxes(boxes(1, *range(0, 100, 10)), boxes(1, *range(10, 110, 10)), 200) < 0.02
+    assert agreement_of_boxes([], boxes(1, 0), 200) == 0
+
+
+def test_vectors_agree_if_a_picture_is_nearer_its_copy_than_the_others():
+    vectors = np.eye(4, 32, dtype=np.float32)
+    assert agreement_of_vectors(vectors, 0.8 * vectors).min() > 5
+    assert agreement_of_vectors(vectors, np.roll(vectors, 1, axis=0)).max() < 1
+    assert not agreement_of_vectors(vectors[:, :8], vectors[:, :8]).any()
+    assert not agreement_of_vectors(0 * vectors, 0 * vectors).any()
