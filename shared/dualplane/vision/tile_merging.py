@@ -22,6 +22,8 @@ _MOST_CANDIDATES = 4 * MAX_DETECTIONS
 _EDGE = 0.01
 """A box that ends within this share of a tile from its edge may go on beyond it."""
 _SAME_LABEL_IOU, _OTHER_LABEL_IOU = 0.5, 0.7
+_MISTAKEN_IOU = 0.35
+"""Lower, since the whole frame boxes a small object roughly."""
 _INSIDE = 0.6
 """A box lies inside others that cover this share of it."""
 _DOUBT = 0.5
@@ -105,14 +107,16 @@ class _Candidates:
         return bool(boxes and _area(_clipped(np.array(boxes), piece.box)).max() > _INSIDE * _area(piece.box))
 
     def without_doubles(self, objects: list[_Object]) -> list[_Object]:
-        """The whole frame may show a group as one object, and a tile may show an arm or a leg as another."""
+        """The whole frame may show a group as one object, or a small one as something else. A tile may add an arm."""
         boxes, scores = np.array([each.box for each in objects]), np.array([each.score for each in objects])
         kinds = self._kinds[[each.members[0] for each in objects]]
         in_frame = np.array([0 in self._views[each.members] for each in objects])
         areas, is_kept = _area(boxes.reshape(-1, 4)), np.ones(len(objects), np.bool_)
         for n in np.flatnonzero(in_frame):
-            finer = (kinds == kinds[n]) & ~in_frame & (scores >= scores[n])
-            is_kept[n] = _area(_clipped(boxes[finer], boxes[n])).sum() <= _INSIDE * areas[n]
+            shared = _area(_clipped(boxes, boxes[n])) * (~in_frame & (scores >= scores[n]))
+            is_group = shared[kinds == kinds[n]].sum() > _INSIDE * areas[n]
+            is_mistaken = len(objects[n].members) == 1 and (shared > _MISTAKEN_IOU * (areas + areas[n] - shared)).any()
+            is_kept[n] = not (is_group or is_mistaken)
         for n in np.flatnonzero(np.logical_not(in_frame)):
             surer = is_kept & (kinds == kinds[n]) & (_PART_SCORE * scores >= scores[n])
             around = boxes[surer & (_PART_AREA * areas <= areas[n])]

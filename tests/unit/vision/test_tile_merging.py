@@ -50,6 +50,10 @@ CASES = {
         {"frame": [seen(100, 220, 0.4)], "left": [seen(100, 140), seen(140, 180), seen(180, 220)]},
         [seen(100, 140), seen(140, 180), seen(180, 220)],
     ),
+    "a speck that the frame takes for something else": (
+        {"frame": [seen(90, 160, 0.4, label="kite")], "left": [seen(100, 150)]},
+        [seen(100, 150)],
+    ),
     "an arm": ({"left": [seen(100, 150), seen(98, 118, 0.4)]}, [seen(100, 150)]),
     "what the frame tells apart stays apart": (
         {"frame": [seen(100, 150), seen(98, 118, 0.4)]},

@@ -140,7 +140,7 @@ class _Trial:
             return f"{worker} {failure}; add a worker that can run it, or change the model"
         if self._old.is_in_time(old, self._old.workers[host]) and not self.pool.is_in_time(new, there):
             cause = f"{worker} cannot run {' and '.join((new.work, *new.model_names[1:]))} within {new.deadline_s:g} s"
-            return f"{cause}; raise the deadline, or use a quicker model"
+            return f"{cause}; raise the deadline, {'lower max_tiles, ' if new.tiles else ''}or use a quicker model"
         return None
 
     def _count(self, name: str, worker: str) -> None:
