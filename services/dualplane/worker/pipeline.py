@@ -141,7 +141,7 @@ class Pipeline:
             route.publisher.offer(route.buffer.results, route.checkpointer)
 
     def _read_more(self, stream: ActiveStream) -> None:
-        if (route := self.routes.get(stream)) and route.buffer.read_more():
+        if (route := self.routes.get(stream)) and (route.buffer.read_more() or route.buffer.has_finished):
             self.wake(stream)
 
     def _size_batches(self) -> None:

@@ -15,11 +15,12 @@ from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.results import Gap, Result, ResultBatch
 from dualplane.worker.streams.active_stream import ActiveStream, PendingDelivery
 from dualplane.worker.streams.checkpointer import Checkpointer
-from dualplane.worker.streams.result_queue import ResultQueue
+from dualplane.worker.streams.result_queue import MOST_EMBEDDING_VALUES, ResultQueue
 
 log = logging.getLogger(__name__)
 
 _DELIVERIES_PER_MESSAGE = 128
+_VALUES_PER_DELIVERY = MOST_EMBEDDING_VALUES // _DELIVERIES_PER_MESSAGE
 _MOST_PAUSE_S = 2.0
 
 _Message = dict[ResultQueue, list[PendingDelivery]]
@@ -96,7 +97,7 @@ class ResultPublisher:
                 results.is_blocked = self._lossless
             elif size < _DELIVERIES_PER_MESSAGE:
                 messages.setdefault(audience, {})[results] = deliveries
-                sizes[audience] += len(deliveries)
+                sizes[audience] += len(deliveries) + results.embedding_values // _VALUES_PER_DELIVERY
             checkpointer.check()
         self._refusals = {audience: each for audience, each in self._refusals.items() if audience in sizes}
         return messages

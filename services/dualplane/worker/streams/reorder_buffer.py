@@ -69,7 +69,7 @@ class ReorderBuffer:
 
     def take_in_order(self) -> Iterator[PendingDelivery]:
         if self.has_finished and not self.must_wait():
-            while self.has_finished:
+            while self.has_finished and not self.results.is_full:
                 yield self._deliveries.popleft()
 
     def put_back(self, frame: PendingFrame) -> None:

@@ -17,6 +17,9 @@ RUNS_REMEMBERED = 8
 _RESENT_S = 2.0
 """About so much of a recording is sent again by the ingest service that takes it over."""
 
+MOST_EMBEDDING_VALUES = 400_000
+"""Nearly 4 MB. What is unpublished must fit one checkpoint, and twice that one message of results."""
+
 
 class ResultQueue:
     """Makes outcomes final by running the ordered stages, and knows which must be saved before they are published.
@@ -30,6 +33,8 @@ class ResultQueue:
         self.lag_s = saved.lag_s
         self.unpublished = deque([PendingDelivery(None, saved.unsent, done=True)] if saved.unsent else [])
         stream.held += len(self.unpublished)
+        self.embedding_values = _embedding_values(saved.unsent)
+        """In the detections of what is unpublished."""
         self.poison = saved.suspicion
         self.refused = {gap.run: gap for gap in saved.refused}
         self.is_blocked = False
@@ -81,6 +86,11 @@ class ResultQueue:
         for stage, taken_s in delivery.stage_s.items():
             stream.stats.stage_total_s[stage] += taken_s
         self.unpublished.append(delivery)
+        self.embedding_values += _embedding_values(delivery.outcomes)
+
+    @property
+    def is_full(self) -> bool:
+        return self.embedding_values >= MOST_EMBEDDING_VALUES
 
     @property
     def has_publishable(self) -> bool:
@@ -98,6 +108,7 @@ class ResultQueue:
     def note_published(self, count: int) -> None:
         for _ in range(count):
             delivery = self.unpublished.popleft()
+            self.embedding_values -= self.embedding_values and _embedding_values(delivery.outcomes)
             self.is_stale |= delivery.tag is None or delivery in self._saved  # Or the next owner repeats it.
         self.stream.held -= count
         self.stream.stats.has_published |= count > 0
@@ -199,6 +210,11 @@ def _most_resent(spec: StreamSpec) -> int:
 
 def _is_recording(spec: StreamSpec) -> bool:
     return spec.source is not None and not is_camera(spec.source)
+
+
+def _embedding_values(outcomes: list[Result | Gap]) -> int:
+    results = (each for each in outcomes if isinstance(each, Result))
+    return sum(len(found.embedding) for result in results for found in result.detections if found.embedding)
 
 
 def _span(outcome: Result | Gap) -> tuple[int | None, int]:

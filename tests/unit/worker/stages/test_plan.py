@@ -250,6 +250,15 @@ async def test_an_embedding_reaches_the_result_and_is_not_saved_with_the_scene(w
     assert [each.embedding for each in saved_state.tracking.scene.detections] == [None]
 
 
+async def test_results_with_many_embeddings_go_in_several_messages_and_in_order(worker, tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr("dualplane.worker.streams.result_queue.MOST_EMBEDDING_VALUES", 6)
+    write_classifier(tmp_path / "looks", described=False)
+    worker.publish = AsyncMock(side_effect=worker.publish)
+    await worker.run(a=({"embed": {"model": "looks"}, "deadline": 60}, [square("green")] * 5))
+    sent = [decode(call.args[2], ResultBatch).outcomes for call in worker.publish.call_args_list]
+    assert [[each.seq for each in message] for message in sent] == [[0, 1], [2, 3], [4]]
+
+
 def specks(*corners, kind="JPEG"):
     """Too small for the detector in the whole frame. Its tiles start at x = 0, 96, 192, 288 and 384."""
     pixels = np.zeros((128, 512, 3), np.uint8)
