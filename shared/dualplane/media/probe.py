@@ -8,6 +8,7 @@ from pathlib import Path
 from dualplane.media.cameras.camera import ReaderLauncher, connect_once
 from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
 from dualplane.media.files.reader import count_frames, read_frames
+from dualplane.media.files.video import is_shortened, video_frames
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, Unavailable
@@ -78,6 +79,9 @@ def _probe_files(path: Path) -> ProbeReport:
     with contextlib.closing(read_frames(path)) as frames:
         first = next(frames)
         offsets_s = [] if first.name else [frame.offset_s for frame in islice(frames, _FRAMES_FOR_RATE)]
+    if not first.name and is_shortened(path):
+        for _ in video_frames(path):  # At its end, it raises what is missing.
+            pass
     height, width = decode_image(first.image).shape[:2]
     fps = round(len(offsets_s) / offsets_s[-1], 1) if offsets_s else None
     kind = "images" if first.name else "a video"

@@ -29,14 +29,14 @@ _OPTIONS = {
 }
 
 
-def write_video(path, kind="mp4", *, codec=None, stamps=range(FRAMES), sound_s=0, from_packet=0):
-    """With B-frames and open groups. `stamps` count in tenths of a second, and the first packets can be left out."""
+def write_video(path, kind="mp4", *, codec=None, stamps=range(FRAMES), sound_s=0, from_packet=0, fps=FPS):
+    """With B-frames and open groups. `stamps` count in frames, and the first packets can be left out."""
     name, options = FORMATS.get(kind, (kind, {}))
     codec = codec or ("libvpx" if kind == "webm" else "libx264")
     noise = np.random.default_rng(0)
     with av.open(str(path), "w", format=name, options=options) as container:
         video = container.add_stream(
-            codec, rate=FPS, width=64, height=48, options=_OPTIONS.get(codec, {"g": str(GROUP)})
+            codec, rate=fps, width=64, height=48, options=_OPTIONS.get(codec, {"g": str(GROUP)})
         )
         video.codec_context.thread_count = 1
         video.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
@@ -44,7 +44,7 @@ def write_video(path, kind="mp4", *, codec=None, stamps=range(FRAMES), sound_s=0
         packets = []
         for stamp in stamps:
             frame = av.VideoFrame.from_ndarray(noise.integers(64, 192, (48, 64, 3), np.uint8), "rgb24")
-            frame.pts, frame.time_base = stamp, Fraction(1, FPS)
+            frame.pts, frame.time_base = stamp, Fraction(1, fps)
             packets += video.encode(frame)
         packets = (packets + video.encode())[from_packet:]
         if sound:

@@ -38,6 +38,14 @@ class ContainerLayout:
         """None if the writer never came back to the header, whose duration then means nothing either."""
         return None
 
+    def stated_duration_s(self, frame_s: float) -> float | None:
+        """Only where FFmpeg would not tell what the header says."""
+        return None
+
+    def lacks_index(self) -> bool:
+        """It has frames, and ends before the index that says where each one is."""
+        return False
+
     def _read(self, at: int, size: int) -> bytes:
         """Leaves the file where it was, since FFmpeg may be reading it too."""
         resume_at, data = self._file.tell(), b""
@@ -49,7 +57,16 @@ class ContainerLayout:
 
 
 def layout_of(file: Readable, format_name: str) -> ContainerLayout:
-    layouts = {"mov": _Mp4, "matroska": _Matroska, "avi": _Avi, "flv": _Flv, "mpegts": _TransportStream, "asf": _Asf}
+    layouts: dict[str, type[ContainerLayout]] = {
+        "mov": _Mp4,
+        "matroska": _Matroska,
+        "avi": _Avi,
+        "flv": _Flv,
+        "mpegts": _TransportStream,
+        "asf": _Asf,
+    }
+    layouts |= {"mxf": _Mxf, "ogg": _Ogg, "ivf": _Ivf, "yuv4mpegpipe": _Y4m}
+    layouts |= dict.fromkeys(("mjpeg", "mpjpeg", "jpeg_pipe"), _Jpegs)
     return layouts.get(format_name, ContainerLayout)(file)
 
 
@@ -65,16 +82,77 @@ class _Asf(ContainerLayout):
         return packet.stop > self._size or not any(self._read(packet.start, 16))
 
     def stated_size(self) -> int | None:
-        """A shortened file counts as stating none, since FFmpeg then guesses at its duration."""
-        return self._last_packet.stop if self._last_packet and self._last_packet.stop <= self._size else None
+        return self._last_packet.stop if self._last_packet else None
+
+    def stated_duration_s(self, frame_s: float) -> float | None:
+        """FFmpeg guesses at that of a shortened file."""
+        play_ticks, preroll_ms = struct.unpack_from("<48xQ8xQ", self._properties)
+        return max(play_ticks / 1e7 - preroll_ms / 1e3, 0) if self._last_packet else None
+
+    @cached_property
+    def _properties(self) -> bytes:
+        header = self._read(0, min(int.from_bytes(self._read(16, 8), "little"), self._MOST_HEADER_BYTES))
+        return header.partition(self._PROPERTIES)[2].ljust(80, b"\0")
 
     @cached_property
     def _last_packet(self) -> range | None:
         header_bytes = int.from_bytes(self._read(16, 8), "little")
-        _, _, rest = self._read(0, min(header_bytes, self._MOST_HEADER_BYTES)).partition(self._PROPERTIES)
-        count, flags, size = struct.unpack_from("<40xQ24xII", rest.ljust(80, b"\0"))
+        count, flags, size = struct.unpack_from("<40xQ24xII", self._properties)
         end = header_bytes + self._BEFORE_PACKETS_BYTES + count * size
         return range(end - size, end) if count and size and not flags & self._BROADCAST else None
+
+
+class _Mxf(ContainerLayout):
+    """Its header says where its footer is."""
+
+    _PARTITION = bytes.fromhex("060e2b34020501010d01020101")
+
+    def is_broken_after(self, last: int) -> bool:
+        footer = self.stated_size()
+        return footer is not None and self._read(min(footer, self._size), len(self._PARTITION)) != self._PARTITION
+
+    def stated_size(self) -> int | None:
+        """Up to the footer."""
+        header = self._read(0, 64).ljust(64, b"\0")
+        body = 17 + (header[16] & 0x7F if header[16] & 0x80 else 0)
+        return (int.from_bytes(header[body + 24 : body + 32]) or None) if header.startswith(self._PARTITION) else None
+
+
+class _Ogg(ContainerLayout):
+    """Its last page says that it is the last."""
+
+    _MOST_PAGE_BYTES, _HEADER_BYTES, _LAST = 65_307, 27, 4
+
+    def is_broken_after(self, last: int) -> bool:
+        tail = self._read(max(self._size - self._MOST_PAGE_BYTES, 0), self._MOST_PAGE_BYTES)
+        page = tail[tail.rfind(b"OggS\0") :]
+        if len(page) < self._HEADER_BYTES:
+            return True
+        body = self._HEADER_BYTES + page[self._HEADER_BYTES - 1]
+        return not page[5] & self._LAST or len(page) < body + sum(page[self._HEADER_BYTES : body])
+
+
+class _Jpegs(ContainerLayout):
+    """Each picture marks its start and its end."""
+
+    _TAIL_BYTES = 8 * 2**20
+
+    def is_broken_after(self, last: int) -> bool:
+        tail = self._read(max(self._size - self._TAIL_BYTES, 0), self._TAIL_BYTES)
+        return tail.rfind(b"\xff\xd8\xff") > tail.rfind(b"\xff\xd9")
+
+
+class _Y4m(ContainerLayout):
+    """Its frames are all of one size."""
+
+    _stride = 0
+
+    def is_broken_between(self, earlier: int | None, later: int) -> bool:
+        self._stride = 0 if earlier is None else later - earlier
+        return False
+
+    def is_broken_after(self, last: int) -> bool:
+        return 0 < self._stride < self._size - last
 
 
 class _Mp4(ContainerLayout):
@@ -84,6 +162,10 @@ class _Mp4(ContainerLayout):
 
     def has_whole_index(self) -> bool:
         return not self._is_fragmented
+
+    def lacks_index(self) -> bool:
+        whole = {kind: end <= self._size for kind, _, end in self._boxes(0, self._size)}
+        return b"ftyp" in whole and b"mdat" in whole and not whole.get(b"moov")
 
     def is_broken_between(self, earlier: int | None, later: int) -> bool:
         """FFmpeg can find the fragments after a break by an index. Those are not checked, so all count as broken."""
@@ -281,6 +363,21 @@ class _Flv(_Chunked):
         if len(header) < 11 or header[0] & 0x1F not in (self._AUDIO, self._VIDEO, self._SCRIPT):
             return None
         return at + 11 + int.from_bytes(header[1:4]) + 4
+
+
+class _Ivf(_Chunked):
+    _UNKNOWN = 0xFFFFFFFF
+
+    def stated_duration_s(self, frame_s: float) -> float | None:
+        frames = int.from_bytes(self._read(24, 4), "little")
+        return None if frames == self._UNKNOWN else frames * frame_s
+
+    def _first_chunk(self) -> int | None:
+        return None
+
+    def _next(self, at: int) -> int | None:
+        header = self._read(at, 12)
+        return at + 12 + int.from_bytes(header[:4], "little") if any(header) else None
 
 
 class _TransportStream(_Chunked):

@@ -90,7 +90,8 @@ class VideoDecoder:
         is_cut = is_broken or self._read_failed or self._last_flawed == self._packets
         is_stated = self._layout.stated_size() is not None
         if self._format != "mov" or (is_broken and is_stated):
-            return FileEnding(is_cut, self._stated_duration_s() if is_stated else None)
+            in_header_s = self._layout.stated_duration_s(1 / self.rate)
+            return FileEnding(is_cut, in_header_s or (self._stated_duration_s() if is_stated else None))
         index = self.stream.index_entries
         unread = sum(not index[number].is_discard for number in range(self._packets, len(index)))
         return FileEnding(is_cut, None if is_broken else self._seconds(self.stream.duration), unread)
@@ -111,6 +112,12 @@ class VideoDecoder:
                     count, last = count + 1, max(last, (packet.pts if has_timestamps else packet.dts) or 0)
         by_timestamps_s = 0.0 if start is None else (self._seconds(last - start) or 0.0) + 1 / self.rate
         return by_timestamps_s if last > (start or 0) and by_timestamps_s else count / self.rate
+
+    def is_shortened(self, size_bytes: int) -> bool:
+        """Whether its header or its index speaks of more bytes than it has."""
+        index = self.stream.index_entries
+        last = index[len(index) - 1] if self._format == "mov" and len(index) else None
+        return max(self._layout.stated_size() or 0, last.pos + last.size if last else 0) > size_bytes
 
     def _decode_all(self) -> Iterator[av.VideoFrame]:
         for packet in self._read():
@@ -230,7 +237,7 @@ class VideoDecoder:
         if self._format == "avi":
             return self._seconds(self.stream.frames) or None
         end_s = (self.container.duration or 0) / av.time_base
-        if self._format == "mov":
+        if self._format in ("mov", "mxf"):
             end_s = self._seconds(self.stream.duration) or 0
         if tag := re.fullmatch(r"(\d{1,9}):(\d\d):(\d\d(\.\d+)?)", self.stream.metadata.get("DURATION", "")):
             end_s = min(end_s, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
@@ -305,6 +312,12 @@ def describe_video(path: Video) -> VideoFacts:
         )
 
 
+def is_shortened(path: Path) -> bool:
+    """A quick look, which misses what only reading all of the file shows."""
+    with _open(path) as decoder:
+        return decoder.is_shortened(path.stat().st_size)
+
+
 @contextmanager
 def _open(path: Video) -> Iterator[VideoDecoder]:
     try:
@@ -352,4 +365,8 @@ def _open_container(path: Video) -> InputContainer:
 
 
 def _unreadable(path: Video) -> InvalidInput:
+    with suppress(OSError), path.open("rb") if isinstance(path, Path) else nullcontext(path) as raw:
+        if layout_of(raw, "mov").lacks_index():
+            cause = "is cut off before its index, so all of its frames are missing"
+            return InvalidInput(f"{path} {cause}; wait until it is written, or copy it again from its recorder")
     return InvalidInput(f"{path} is not a video, or is cut off or damaged; check that it plays, or save it as MP4")

@@ -10,6 +10,9 @@ import pytest
 from dualplane.inference.quantize.report import pick_frames
 from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.video import read_video
+from dualplane.media.probe import probe
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.samples.videos import FORMATS, FPS, FRAMES, cut, middle_of, spoil, write_video
 
 WITH_LENGTH = ["mp4", "mov", "indexed-fragments", "mkv", "webm", "avi", "flv"]
@@ -63,7 +66,37 @@ def test_an_asf_file_must_have_all_the_packets_that_it_counts(tmp_path, zeros):
     numbers, said = read(path)
     assert 0 < len(numbers) < 100
     assert "cut off at" in said
-    assert ("of 20.0 s" in said) == zeros
+    assert said.endswith(f"of 20.0 s: about {200 - len(numbers)} of its 200 frames are missing")
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "amount"),
+    [
+        ("ivf", "libvpx", "of its 20 frames are missing"),
+        ("mxf", "mpeg2video", "of its (19|20) frames are missing"),
+        ("ogg", "libvpx", "does not say how many more"),
+        ("mjpeg", "mjpeg", "does not say how many more"),
+        ("yuv4mpegpipe", "wrapped_avframe", "does not say how many more"),
+    ],
+)
+def test_a_cut_is_found_in_the_rarer_containers(tmp_path, kind, codec, amount):
+    path = write_video(tmp_path / "video", kind, codec=codec, stamps=range(20), fps=25)
+    assert read(path)[1] is None
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    assert re.match(f"is cut off at .*{amount}", read(path)[1])
+
+
+def test_an_mp4_that_ends_before_its_index_says_so(tmp_path):
+    path = write_video(tmp_path / "video", "3gp", stamps=range(10))
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(InvalidInput, match="cut off before its index, so all of its frames are missing"):
+        read(path)
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv"])
+def test_a_probe_finds_a_cut_past_the_frames_that_it_looks_at(video, kind):
+    with pytest.raises(IncompleteVideo, match="of its 60 frames are missing"):
+        probe(SourceOptions(source=str(cut(video(kind), 57))))
 
 
 def test_frames_that_an_edit_list_hides_are_not_missing(tmp_path):
