@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from dualplane.schemas.refusals import Finding, advice_for, keys_of, likeliest, shorten
+
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 KeyPath = tuple[str, ...]
@@ -84,10 +86,15 @@ def cause_and_fix(line: str, otherwise: str) -> tuple[str, str]:
 
 def first_mistake(error: ValidationError) -> InvalidInput:
     """One line from pydantic's report. It leaves the input out, which may hold a secret."""
-    detail = error.errors(include_input=False)[0]
-    path = tuple(str(key) for key in detail["loc"])
-    message = detail["msg"].removeprefix("Value error, ")
-    return InvalidInput(f"{'.'.join(path)}: {message}" if path else message, path)
+    return mistake_in(error.errors())
+
+
+def mistake_in(findings: Iterable[Finding], whole: str = "") -> InvalidInput:
+    """`whole` names the input, for a mistake that is under none of its keys."""
+    finding = likeliest(findings)
+    path = () if finding["type"] == "json_invalid" else keys_of(finding["loc"])
+    subject = shorten(".".join(path)).encode(errors="backslashreplace").decode() or whole
+    return InvalidInput(f"{subject}: {advice_for(finding)}" if subject else advice_for(finding), path)
 
 
 def validated(model: type[Model], /, **fields: object) -> Model:

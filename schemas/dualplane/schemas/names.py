@@ -9,13 +9,16 @@ from pydantic import AfterValidator
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_NAME_CHARACTERS
+from dualplane.schemas.refusals import named_character, pattern_advice
 
 DEFAULT_TENANT = "default"
 INTERNAL_PREFIX = "~"
 """Starts the name of a stream that the cluster keeps for itself. Users cannot type one."""
 
 _JOB_PREFIX = f"{INTERNAL_PREFIX}job:"
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_MAX_PLAIN_CHARACTERS = 63
+_FORM = "write TENANT/NAME, or only NAME"
 _EVENTS = "events."
 _MAX_ROUTING_KEY_BYTES = 255 - len(_EVENTS)
 
@@ -23,7 +26,9 @@ _MAX_ROUTING_KEY_BYTES = 255 - len(_EVENTS)
 def plain_name(text: str) -> str:
     """Checks the name of a tenant or a model."""
     if not _PLAIN_NAME.fullmatch(text):
-        raise ValueError(f"{text[:70]!r} is not a valid name; use up to 63 letters, digits, '_', '.' or '-'")
+        advice = pattern_advice(_PLAIN_NAME.pattern, unicodedata.normalize("NFC", text))
+        raise ValueError(f"the name {_shown(text)} {advice}")
+    _check_length(text, _MAX_PLAIN_CHARACTERS)
     return text
 
 
@@ -59,16 +64,36 @@ def _parts(text: str) -> tuple[str, str]:
     tenant, slash, name = unicodedata.normalize("NFC", text).partition("/")
     if not slash:
         tenant, name = DEFAULT_TENANT, tenant
-    if len(name) > MAX_NAME_CHARACTERS or not name.isprintable():
-        raise ValueError(f"a name has at most {MAX_NAME_CHARACTERS} characters, all printable")
-    if len(routing_key(f"{tenant}/{name}").encode()) > _MAX_ROUTING_KEY_BYTES:
-        raise ValueError(f"{text!r} is too long for the broker; shorten it")
-    if name in ("", ".", "..") or "/" in name or name != name.strip() or name.startswith(INTERNAL_PREFIX):
-        raise ValueError(
-            f"{text!r} is not a valid name; write TENANT/NAME, with one '/', "
-            f"no leading '{INTERNAL_PREFIX}' and no space at either end"
-        )
+    _check_length(name, MAX_NAME_CHARACTERS)
+    if fault := _fault_of(name):
+        raise ValueError(f"the name {_shown(text)} {fault}")
     return tenant, name
+
+
+def _fault_of(name: str) -> str | None:
+    if not name.isprintable():
+        hidden = next(character for character in name if not character.isprintable())
+        return f"cannot have {named_character(hidden)}; type it again without that"
+    if (size := len(routing_key(f"/{name}").encode())) > _MAX_ROUTING_KEY_BYTES:
+        counted = "an accented letter takes 2 or more, and '.', '#' and '%' take 3"
+        return f"takes {size} bytes ({counted}); shorten it to {_MAX_ROUTING_KEY_BYTES}"
+    faults = {
+        f"has nothing where the name belongs; {_FORM}": not name,
+        "cannot be only one or two dots; choose another": name in (".", ".."),
+        f"has more than one '/'; {_FORM}": "/" in name,
+        "cannot start or end with a space; remove that": name != name.strip(),
+        f"cannot start with '{INTERNAL_PREFIX}'; remove that": name.startswith(INTERNAL_PREFIX),
+    }
+    return next((fault for fault, applies in faults.items() if applies), None)
+
+
+def _check_length(name: str, most: int) -> None:
+    if len(name) > most:
+        raise ValueError(f"the name {_shown(name)} has {len(name)} characters; use at most {most}")
+
+
+def _shown(text: str) -> str:
+    return repr(text if len(text) <= _MAX_PLAIN_CHARACTERS else f"{text[:40]}...")
 
 
 def tenant_of(scoped: str) -> str:

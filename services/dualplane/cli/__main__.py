@@ -2,8 +2,12 @@
 
 import sys
 
+from dualplane.cli.text_encoding import escape_what_cannot_be_printed, leave_ascii_locale
+
 
 def run() -> None:
+    leave_ascii_locale()
+    escape_what_cannot_be_printed()
     try:
         from dualplane.cli.main import main
 

@@ -9,9 +9,11 @@ import sys
 from typing import Annotated, NoReturn
 
 import typer
+from pydantic import ValidationError
 
 from dualplane.runtime.service.logs import configure_logging
-from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError
+from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError, first_mistake
+from dualplane.schemas.refusals import unwritable
 
 COMMANDS = {
     "demo": "demo:demo",
@@ -78,6 +80,10 @@ def main() -> None:
         _app_for(sys.argv[1:])(prog_name="dualplane")
     except DualplaneError as error:
         _fail(str(error))
+    except ValidationError as error:
+        _fail(str(first_mistake(error)))
+    except UnicodeEncodeError as error:
+        _fail(f"a name {unwritable(error)}")
     except ModuleNotFoundError as error:
         _fail(f"this needs the package {error.name}; install dualplane with the extra cpu or gpu")
     except OSError as error:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -55,9 +56,17 @@ def report(text: Report) -> None:
 def report_reply(reply: BaseModel | dict[str, Any], text: Report, *, as_json: bool, **dump_options: Any) -> None:
     """Prints the reply as JSON, or else the text that says the same to a person."""
     if as_json:
-        print(reply.model_dump_json(**dump_options) if isinstance(reply, BaseModel) else json.dumps(reply), flush=True)
+        print(_json_of(reply, **dump_options) if isinstance(reply, BaseModel) else json.dumps(reply), flush=True)
     else:
         report(text)
+
+
+def _json_of(reply: BaseModel, **dump_options: Any) -> str:
+    """Its reader expects UTF-8, which ASCII is too."""
+    try:
+        return reply.model_dump_json(ensure_ascii=stdout.encoding != "utf-8", **dump_options)
+    except ValueError:  # A file's name has bytes that are not UTF-8. Python's escapes for them lead back to the file.
+        return json.dumps(reply.model_dump(**dump_options), default=to_jsonable_python, separators=(",", ":"))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -43,10 +43,10 @@ def test_only_the_least_loaded_nodes_get_full_marks():
 @pytest.mark.parametrize(
     ("verb", "body", "words"),
     [
-        ("filter", b"{", "Invalid JSON"),
+        ("filter", b"{", "not valid JSON at line 1 column 1"),
         ("filter", b'{"Pod": {}, "Nodes": {"items": []}, "NodeNames": null}', "set nodeCacheCapable"),
         ("filter", b'{"Pod": {"spec": 3}, "NodeNames": []}', "the pod is unreadable"),
-        ("bind", b'{"Node": "x"}', "PodUID: Field required"),
+        ("bind", b'{"Node": "x"}', "PodUID: missing"),
         pytest.param("bind", b" " * 9_000_000, "more than 8 MiB", id="large"),
     ],
 )

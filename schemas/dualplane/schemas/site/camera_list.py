@@ -10,7 +10,8 @@ from dualplane.schemas.csv_tables import Row, read_table
 from dualplane.schemas.errors import InvalidInput, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
 from dualplane.schemas.names import checked, scoped_name, tenant_of
-from dualplane.schemas.site.error_messages import shorten, validate, without_secrets
+from dualplane.schemas.refusals import shorten
+from dualplane.schemas.site.error_messages import validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.site.templates import Fields, StreamEntry, Templates

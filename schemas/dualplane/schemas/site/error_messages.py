@@ -1,32 +1,19 @@
 """Error messages for a site file or a camera list: one line, with the fix and without secrets."""
 
 import re
-from collections import abc
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from dualplane.schemas.errors import InvalidInput, KeyPath, Model, suggest
+from dualplane.schemas.refusals import Finding, advice_for, likeliest, shorten
 from dualplane.schemas.site.field_types import FieldType
 
-_MAX_ECHO_CHARACTERS = 240
 _SECRET_KEYS = ("password", "secret")
 # Without its space, `password: x` becomes part of another key or value.
 _GLUED_SECRET = re.compile(r"((?:password|secret) ?[:=])\S[^;]*", re.IGNORECASE)
 # Any part of a URL may be a token. Advice spells its examples with capitals, and those stay.
 _URL = re.compile(r"(://)(?![\s,;]|HOST|USER|$).*?(?=; [^;]*$|$)")
-# By the type of pydantic's error.
-_VALUE_ADVICE = {
-    "float_parsing": "not a number; write one such as 5 or 0.5",
-    "finite_number": "not a number; write one such as 5 or 0.5",
-    "int_parsing": "not a whole number; write one such as 5",
-    "bool_parsing": "neither true nor false; write one of the two",
-    "greater_than": "too small; use more than {gt:.16g}",
-    "greater_than_equal": "too small; use {ge:.16g} or more",
-    "less_than": "too large; use less than {lt:.16g}",
-    "less_than_equal": "too large; use {le:.16g} or less",
-    "missing": "missing; add that key",
-}
 
 
 def validate(model: type[Model], fields: object) -> Model:
@@ -34,13 +21,10 @@ def validate(model: type[Model], fields: object) -> Model:
     try:
         return model.model_validate(fields, extra="forbid")
     except ValidationError as error:
-        details = error.errors(include_input=False)
-    # An unknown key is often why another is missing. A wrong type is often only of a union's other branch.
-    first = min(details, key=lambda detail: (detail["type"] != "extra_forbidden", detail["type"].endswith("_type")))
-    raise _explain(first, model, fields)
+        raise _explain(likeliest(error.errors()), model, fields) from None
 
 
-def _explain(detail: abc.Mapping[str, Any], model: type[BaseModel], value: Any) -> InvalidInput:
+def _explain(detail: Finding, model: type[BaseModel], value: Any) -> InvalidInput:
     path: KeyPath = ()
     field, parent, siblings = FieldType(model), FieldType(), value
     for key in detail["loc"]:  # Those that the data lacks are the names of a union's branches.
@@ -75,23 +59,9 @@ def without_secrets(error: InvalidInput) -> str:
     return _URL.sub(r"\1...", _GLUED_SECRET.sub(r"\1...", str(error)))
 
 
-def advice_for(detail: abc.Mapping[str, Any]) -> str:
-    if detail["type"] == "less_than_equal" and detail["ctx"]["le"] == 1:
-        return "too large; write a share such as 60% or 0.6"
-    if detail["type"] in _VALUE_ADVICE:
-        return _VALUE_ADVICE[detail["type"]].format_map(detail.get("ctx", {}))
-    return shorten(detail["msg"].removeprefix("Value error, "))
-
-
 def subject(path: KeyPath) -> str:
     return shorten(".".join(path)) or "the file"
 
 
 def is_secret(path: KeyPath) -> bool:
     return any(key in path for key in _SECRET_KEYS)
-
-
-def shorten(text: str) -> str:
-    """Short enough for one line. The end stays, since that is where a fix is."""
-    half = _MAX_ECHO_CHARACTERS // 2
-    return " ".join((text if len(text) <= 2 * half else f"{text[:half]}...{text[-half:]}").splitlines())

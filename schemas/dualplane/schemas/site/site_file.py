@@ -13,8 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
+from dualplane.schemas.refusals import advice_for, shorten
 from dualplane.schemas.site.camera_list import CameraList
-from dualplane.schemas.site.error_messages import advice_for, is_secret, shorten, subject, validate, without_secrets
+from dualplane.schemas.site.error_messages import is_secret, subject, validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.site.templates import Fields, SiteDocument, Templates

@@ -13,8 +13,9 @@ from pydantic import ConfigDict, create_model
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, KeyPath, suggest
 from dualplane.schemas.names import PlainName, ScopedName
+from dualplane.schemas.refusals import shorten
 from dualplane.schemas.site.cameras import SourceOptions
-from dualplane.schemas.site.error_messages import shorten, validate
+from dualplane.schemas.site.error_messages import validate
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import Site, StreamSpec
 

@@ -83,7 +83,7 @@ def _parse(words: list[str]) -> _Arguments:
     except OSError as error:
         raise InvalidInput(f"cannot read {error.filename} ({error.strerror}); check its permissions") from None
     except ValidationError as error:
-        raise first_mistake(error) from None
+        raise _bad_setting(first_mistake(error)) from None
     except SettingsError as error:
         # Up to the first flag only: what follows a misspelt one may be a password.
         problem = str(error).removeprefix("error parsing CLI: ")
@@ -92,6 +92,13 @@ def _parse(words: list[str]) -> _Arguments:
     if arguments.service not in ROLES:
         raise InvalidInput(f"there is no service {arguments.service!r}; {suggest(arguments.service, ROLES)}")
     return arguments
+
+
+def _bad_setting(mistake: InvalidInput) -> InvalidInput:
+    key = mistake.path[0] if mistake.path else ""
+    if key not in Settings.model_fields:
+        return mistake
+    return InvalidInput(f"--{key.replace('_', '-')} or DUALPLANE_{key.upper()}{str(mistake).removeprefix(key)}")
 
 
 async def _serve(role: str, settings: Settings, scheduling: "SchedulingPolicy | None") -> None:

@@ -27,7 +27,7 @@ from dualplane.gateway.http.dependencies import BEARER
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
-from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
+from dualplane.schemas.errors import DualplaneError, Unavailable, mistake_in
 
 _DISK_FULL = (
     "a disk of the cluster is full, so nothing can be stored; "
@@ -75,8 +75,6 @@ async def _answer(disks: DiskProbe, request: Request, error: Exception) -> Respo
         case HTTPException():
             return JSONResponse(ErrorBody(error=error.detail).model_dump(), error.status_code, error.headers)
         case RequestValidationError():
-            mistake = error.errors()[0]
-            path = tuple(str(key) for key in mistake["loc"][1:])
-            message = mistake["msg"].removeprefix("Value error, ")
-            return error_response(InvalidInput(f"{'.'.join(path) or 'body'}: {message}", path))
+            # The first key says only which part of the request it was.
+            return error_response(mistake_in(({**each, "loc": each["loc"][1:]} for each in error.errors()), "body"))
     return Response(status_code=400)

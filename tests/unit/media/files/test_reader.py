@@ -128,7 +128,7 @@ def test_an_unusable_source_names_the_cause(tmp_path, use, capfd):
     whole = write_video(tmp_path / "v.mp4").read_bytes()
     for name, data in {"cut.mp4": whole[:900], "empty.mp4": b"", "notes.txt": b"words\n" * 500}.items():
         (tmp_path / name).write_bytes(data)
-        with pytest.raises(InvalidInput, match="not a video"):
+        with pytest.raises(InvalidInput, match="cut off before its index" if name == "cut.mp4" else "not a video"):
             use(tmp_path / name, None)
     assert capfd.readouterr().err == ""
 

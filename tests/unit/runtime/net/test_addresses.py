@@ -29,8 +29,8 @@ def test_each_broker_has_its_own_management_address():
     [
         ("eth1", "must read amqp://HOST:PORT; check DUALPLANE_LANES"),
         ("amqp://a?conections=2", "did you mean 'connections'"),
-        ("amqp://a?connections=0", "connections: Input should be greater"),
-        ("amqp://a?mbps=fast", "mbps: Input should be a valid number"),
+        ("amqp://a?connections=0", "connections: too small; use 1 or more"),
+        ("amqp://a?mbps=fast", "mbps: not a number"),
         ("amqp://a?broker=a", "broker=a, broker=b"),
         ("amqp://u:1?secret@a", "unknown option"),
         (",".join(["amqp://a"] * 33), "keep to 32"),

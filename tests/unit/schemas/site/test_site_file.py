@@ -237,7 +237,7 @@ class Body(BaseModel):
 def test_unknown_keys_are_found_in_any_model():
     assert validate(Body, {"zones": {"door": [None, {"corners": [1]}]}, "meta": {"a": {"b": 1}}})
     for other_mistake in ({"zones": 5}, [{"a": 1}]):
-        with pytest.raises(InvalidInput, match="valid dictionary"):
+        with pytest.raises(InvalidInput, match="not keys with values"):
             validate(Body, other_mistake)
     with pytest.raises(InvalidInput) as caught:
         validate(Body, {"zones": {"door": [{}, {"corner": []}]}})
