@@ -19,6 +19,7 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.checkpoint import Checkpoint
+from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import ResultBatch
 from dualplane.vision.decoders.boxes import report_arrays
 from dualplane.worker.models.devices import Devices
@@ -29,7 +30,7 @@ from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline
 from dualplane.worker.stages.base import BatchStage
 from dualplane.worker.stages.plan import BATCH_STAGES, plan_stages
 from dualplane.worker.streams.checkpointer import Checkpointer
-from tests.support.samples.models import node, write_classifier, write_graph, write_yolox
+from tests.support.samples.models import node, write_classifier, write_constant, write_graph, write_yolox
 from tests.support.services.reorder_buffers import buffer_of, deliver
 from tests.support.waiting import eventually
 
@@ -79,7 +80,7 @@ class OneSlot:
             session.run_whole = lambda inputs: self.runs[name].append(len(inputs)) or run(inputs)
         return model
 
-    async def run(self, **streams):
+    async def run(self, origin=None, **streams):
         """Each stream, named after its tenant, is its settings and its images. They all arrive at once."""
         plans = []
         for tenant, (spec, _) in streams.items():
@@ -89,7 +90,7 @@ class OneSlot:
             self.streams[tenant] = buffer.stream
         for (plan, buffer), (_, images) in zip(plans, streams.values(), strict=True):
             for seq, image in enumerate(images):
-                deliver(buffer, seq, image=image, sent_at=now_s(), now_s=now_s())
+                deliver(buffer, seq, image=image, origin=origin, sent_at=now_s(), now_s=now_s())
             checkpointer = Checkpointer(buffer.results, AsyncMock(lost=asyncio.Event()), lambda _: None)
             self.pipeline.attach(plan, buffer, checkpointer, self)
             self.spawn(checkpointer.run())
@@ -122,6 +123,17 @@ def decoded(monkeypatch):
     monkeypatch.setattr(model_module, "decode_scaled", lambda *given: images.append(given[0]) or decode_scaled(*given))
     monkeypatch.setattr("dualplane.worker.stages.decode.QUANTUM_S", 60.0)
     return images
+
+
+async def test_key_points_follow_a_shrunk_frame_into_its_result_and_the_checkpoint(worker, tmp_path):
+    rows = np.zeros((300, 9))
+    rows[:2] = (8, 8, 24, 24, 0.9, 0, 10, 20, 0.75), (40, 40, 60, 60, 0.2, 0, 50, 50, 0.75)
+    write_constant(tmp_path / "squares", {"out": rows}, [1, 3, 64, 64])
+    await worker.run(Origin(size=(1024, 1024)), a=({"track": True, "deadline": 60}, [square("red")]))
+    [found] = worker.of("a")[0].detections
+    assert (found.box, found.keypoints) == ((128, 128, 384, 384), ((160, 320, 0.75),))
+    saved_state = decode(encode(worker.pipeline.routes[worker.streams["a"]].buffer.results.checkpoint()), Checkpoint)
+    assert [each.keypoints for each in saved_state.tracking.scene.detections] == [found.keypoints, ()]
 
 
 async def test_crops_of_several_frames_and_tenants_share_a_batch_and_each_frame_is_decoded_once(worker, decoded):
