@@ -1,13 +1,17 @@
 """Runs a detector on a frame's tiles, and merges what it finds there with what it found in the whole frame."""
 
 import math
+import time
 import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from dualplane.inference.model import DecodedBatch
+from dualplane.inference.model import Batch, DecodedBatch, Model
+from dualplane.media.errors import BadFrame
 from dualplane.media.images.codec import DecodedImage
-from dualplane.policy.streams.tiles import Tile
+from dualplane.policy.streams.tiles import Tile, tiles_of
+from dualplane.schemas.site.spec import TileSettings
 from dualplane.vision.decoders.base import Prediction
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.preprocessing import Preprocessor, ResizedImage
@@ -75,3 +79,26 @@ def detect_in_tiles(
             cache.pop(tile, None)
     views = [View(tile, found[tile][1]) for tile in sorted(found)]
     return TiledDetections(merge_views([whole, *views]) if views else whole.detections, tiles_run)
+
+
+def predict_with_tiles(model: Model, settings: TileSettings, threshold: float, images: Sequence[bytes]) -> Batch:
+    """As `Model.predict`, with what a stream with these tiles would find."""
+    items, decode_s, started_s, least = (
+        list[Prediction | BadFrame](),
+        0.0,
+        time.perf_counter(),
+        min(threshold, TILE_SCORE),
+    )
+    for image in images:
+        batch = model.decode([image], keep={0})
+        decode_s += batch.each_s[0]
+        if batch.errors:
+            items.append(batch.errors[0])
+            continue
+        pixels, prediction = batch.kept[0], model.infer(batch, least)[0]
+        tiles = tiles_of(pixels.frame, model.preprocessor.size, settings)
+        whole = View((0, 0, *pixels.frame), DetectionArrays.of(prediction.detections))
+        inputs = zip(tiles, cut_tiles(pixels, tiles, model.preprocessor), strict=True)
+        found = detect_in_tiles(model, whole, inputs, least).detections
+        items.append(replace(prediction, detections=found.select(found.reaching(threshold))))
+    return Batch(items, decode_s, time.perf_counter() - started_s - decode_s)

@@ -24,6 +24,8 @@ Colour = Literal["rgb", "bgr"]
 Scale = Literal["0-255", "0-1", "-1..1", "imagenet"]
 Runtime = Literal["onnxruntime", "openvino"]
 
+DECODERS_WITHOUT_BOXES = ("classify", "embedding", "raw")
+
 
 class ModelOptions(Value):
     """How to feed a model and read its output. What is left out comes from the model file or the decoder."""

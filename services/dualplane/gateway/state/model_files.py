@@ -12,10 +12,9 @@ from dualplane.runtime.files.writing import make_folder, move_into_place
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.cluster import ModelInput, ModelRecord
-from dualplane.schemas.site.models import ModelOptions, ModelSpec
+from dualplane.schemas.site.models import DECODERS_WITHOUT_BOXES, ModelOptions, ModelSpec
 
 _INPUT_OPTIONS = {"decoder", "colour", "scale", "mean", "std"}
-_WITHOUT_BOXES = ("classify", "embedding", "raw")
 
 
 class CheckedModel(NamedTuple):
@@ -54,7 +53,7 @@ def fetch_and_try(spec: ModelSpec, folder: ModelFolder, known: ModelRecord | Non
     share = fitting.crop_share if fitting.fit == "crop" else 1.0
     width, height = (math.ceil(side / share) for side in model.preprocessor.size)
     needed = ModelInput(width=width, height=height, is_padded=fitting.fit.startswith("letterbox"))
-    finds = () if model.decoder_name in _WITHOUT_BOXES else model.labels or None
+    finds = () if model.decoder_name in DECODERS_WITHOUT_BOXES else model.labels or None
     return CheckedModel(sha256, model.decoder_name, finds, needed, options, chosen_options(spec, options), note)
 
 

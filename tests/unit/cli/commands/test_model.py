@@ -57,6 +57,17 @@ def test_inspect_shows_a_model_that_needs_a_decoder(folder):
     assert run("try m.onnx dock.jpg --decoder raw") == "dock.jpg  ok  out [512]\n"
 
 
+def test_try_finds_what_is_small_with_tiles_and_refuses_them_without_a_detector(folder):
+    pixels = np.zeros((128, 1024, 3), np.uint8)
+    pixels[32:48, 104:120] = 255
+    Image.fromarray(pixels).save("wide.png")
+    command = "try yolox.onnx wide.png --labels coco --scale 0-255 --colour bgr"
+    assert [run(f"{command} {flag}").split("  ")[-1] for flag in ("", "--tiles")] == ["nothing\n", "1 person\n"]
+    write_constant(folder / "m.onnx", {"out": np.arange(512)})
+    with pytest.raises(InvalidInput, match="tiles need a model that finds objects"):
+        run("try m.onnx dock.jpg --decoder embedding --max-tiles 4")
+
+
 def test_inspect_says_why_batches_are_not_used(folder):
     nodes = [node("ReduceMean", ["images", "sides"], ["mean"], keepdims=0), node("CumSum", ["mean", "axis"], ["out"])]
     write_graph(folder / "m.onnx", nodes, ["n", 3, 16, 16], {"out": ["n", 3]}, {"sides": [2, 3], "axis": 0})
