@@ -15,7 +15,7 @@ from dualplane.media.cameras.decoder import SourceItem
 from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, SIGNATURE_BYTES, demux, video_format
 from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient
 from dualplane.media.cameras.sources.pacing import Pacer
-from dualplane.media.cameras.sources.playlist import Playlist, Resource, Segment, parse_playlist
+from dualplane.media.cameras.sources.playlist import Playlist, Resource, HlsSegment, parse_playlist
 
 _POLL_S = 0.5
 _LEAST_PATIENCE_S = 6.5
@@ -75,7 +75,7 @@ class HlsReader:
             time.sleep(max(loaded_s + _POLL_S - time.monotonic(), 0))
             yield from self._reload()
 
-    def _mark(self, segment: Segment) -> PlayedMark:
+    def _mark(self, segment: HlsSegment) -> PlayedMark:
         """Not by its URI, which may name the viewer's session."""
         return PlayedMark.of(self._client.source, segment.number, segment.duration_s)
 
@@ -83,7 +83,7 @@ class HlsReader:
         data, self._url = yield from self._fetch(self._url, None, _MOST_PLAYLIST_BYTES)
         self._playlist = parse_playlist(data)
 
-    def _packets(self, segment: Segment) -> Iterator[SourceItem]:
+    def _packets(self, segment: HlsSegment) -> Iterator[SourceItem]:
         if segment.header != self._header[0]:
             self._header = segment.header, (yield from self._media(segment.header, segment)) if segment.header else b""
         data = self._header[1] + (yield from self._media(segment.media, segment))
@@ -97,7 +97,7 @@ class HlsReader:
         if self._unreadable >= (_MOST_UNREADABLE if self._has_played else 1):
             raise CameraFault("unreadable", "the playlist's segments hold no video; serve them as MPEG-TS or MP4")
 
-    def _media(self, resource: Resource, segment: Segment) -> Generator[None, None, bytes]:
+    def _media(self, resource: Resource, segment: HlsSegment) -> Generator[None, None, bytes]:
         try:
             data, _ = yield from self._fetch(self._resolve(resource.uri), resource.part, _MOST_SEGMENT_BYTES)
             if not segment.key or (resource is segment.header and video_format(data)):

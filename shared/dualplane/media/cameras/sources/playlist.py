@@ -27,7 +27,7 @@ class SegmentKey(NamedTuple):
     iv: bytes | None
 
 
-class Segment(NamedTuple):
+class HlsSegment(NamedTuple):
     """A few seconds of video."""
 
     number: int
@@ -45,7 +45,7 @@ class Playlist:
 
     variants: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The pixels and the bit rate of those with video, by URI."""
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[HlsSegment] = field(default_factory=list)
     target_s: float = 0.0
     has_ended: bool = False
 
@@ -53,7 +53,7 @@ class Playlist:
     def best_variant(self) -> str | None:
         return max(self.variants, key=self.variants.__getitem__, default=None)
 
-    def first_number(self, was_last_played: Callable[[Segment], bool]) -> int:
+    def first_number(self, was_last_played: Callable[[HlsSegment], bool]) -> int:
         """Where a new connection starts: at the newest segment of a live stream, and never at one that was played."""
         played = [each.number + 1 for each in self.segments if was_last_played(each)]
         return max([self.segments[0 if self.has_ended else -1].number, *played])
@@ -98,7 +98,7 @@ def _parse(text: str) -> Playlist:
             is_master, tags = True, {}
         else:
             duration_s, part = _seconds(tags["#EXTINF"].partition(",")[0]), _part(tags.get("#EXT-X-BYTERANGE"), offset)
-            segment = Segment(number, duration_s, Resource(line, part), header, _key(keys), "#EXT-X-GAP" in tags)
+            segment = HlsSegment(number, duration_s, Resource(line, part), header, _key(keys), "#EXT-X-GAP" in tags)
             playlist.segments.append(segment)
             playlist.target_s = max(playlist.target_s, duration_s)
             number, offset, tags = number + 1, part.stop if part else 0, {}

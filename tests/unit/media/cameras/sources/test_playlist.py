@@ -1,7 +1,7 @@
 import pytest
 
 from dualplane.media.cameras.capture import CameraFault
-from dualplane.media.cameras.sources.playlist import Resource, Segment, SegmentKey, parse_playlist
+from dualplane.media.cameras.sources.playlist import Resource, HlsSegment, SegmentKey, parse_playlist
 
 LIVE = """\ufeff#EXTM3U\r
 #EXT-X-TARGETDURATION:2
@@ -26,9 +26,9 @@ all.mp4
 def test_a_media_playlist_gives_each_segment_what_it_needs():
     playlist, header = parse_playlist(LIVE.encode()), Resource("head,er.mp4", range(10))
     assert playlist.segments == [
-        Segment(7, 2, Resource("gap.mp4"), header, is_gap=True),
-        Segment(8, 2.5, Resource("all.mp4", range(10, 30)), header, SegmentKey("key", bytes(15) + b"\1")),
-        Segment(9, 1, Resource("all.mp4", range(30, 35)), header),
+        HlsSegment(7, 2, Resource("gap.mp4"), header, is_gap=True),
+        HlsSegment(8, 2.5, Resource("all.mp4", range(10, 30)), header, SegmentKey("key", bytes(15) + b"\1")),
+        HlsSegment(9, 1, Resource("all.mp4", range(30, 35)), header),
     ]
     assert (playlist.target_s, playlist.has_ended) == (2.5, False)
 
