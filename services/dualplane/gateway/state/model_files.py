@@ -58,8 +58,11 @@ def fetch_and_try(spec: ModelSpec, folder: ModelFolder, known: ModelRecord | Non
 
 
 def with_earlier_choices(spec: ModelSpec, known: ModelRecord) -> ModelOptions:
-    """The catalog's defaults are always those of today."""
+    """They lapse when the user gives other options of the input. The catalog's defaults are always those of today."""
     earlier = {name: getattr(known.options, name) for name in known.chosen}
+    given_before = known.options.model_dump(include=_INPUT_OPTIONS - earlier.keys(), exclude_none=True)
+    if spec.model_dump(include=_INPUT_OPTIONS, exclude_none=True) != given_before:
+        earlier = {name: value for name, value in earlier.items() if name == "threshold"}
     return ModelOptions.model_validate(
         earlier | (with_published_options(spec) if spec.source in CATALOG else spec).given
     )

@@ -58,6 +58,8 @@ async def test_a_catalog_model_that_was_added_by_its_name_gets_todays_threshold(
         (record("m", "hf:a/b/c.onnx"), {}, True),
         (record("m", "hf:a/b/c.onnx", scale="imagenet", chosen=("scale",)), {}, True),
         (record("m", "hf:a/b/c.onnx", scale="imagenet", chosen=("scale",)), {"scale": "0-1"}, False),
+        (record("m", "hf:a/b/c.onnx", scale="imagenet", chosen=("scale",)), {"scale": "imagenet"}, True),
+        (record("m", "hf:a/b/c.onnx", scale="imagenet", chosen=("scale",)), {"mean": 127}, False),
         (record("m", "hf:a/b/c.onnx", scale="imagenet"), {}, False),
     ],
 )
@@ -71,4 +73,4 @@ async def test_a_model_is_tried_again_only_if_its_options_would_change(tmp_path,
     folder.path(SHA256).touch()
     site = Site(models={"m": ModelSpec(source=known.source, **given)})
     with contextlib.nullcontext() if is_kept else pytest.raises(Checked):
-        assert await ModelService(Writer(known), folder).resolve_all(site) == {"m": known}
+        assert (await ModelService(Writer(known), folder).resolve_all(site))["m"].identity == known.identity
