@@ -143,8 +143,8 @@ class _SegmentReader:
                     meta = VideoFrameMeta(frame=self._frame, file=number, offset_s=round(offset_s, 3))
                     origin = Origin(size=encoded.size, status=STILL if encoded.still else None)
                     yield JobFrame(encoded.image, meta, round(starts_at + offset_s, 6), origin, segment.recording)
-                elif encoder.gate:
-                    encoder.gate.passes(to_picture().thumbnail, offset_s)
+                else:
+                    encoder.pass_over(to_picture, offset_s)
                 self._frame += 1
 
 

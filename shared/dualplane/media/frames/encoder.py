@@ -1,6 +1,7 @@
 """Makes a frame ready for the broker: gates it on motion, shrinks it and encodes it. Pure."""
 
 import dataclasses
+from collections.abc import Callable
 
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.background import StillBackground
@@ -25,15 +26,17 @@ class FrameEncoder:
 
     def encode(self, picture: Picture, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
-        sizing, sent, has_moved, is_renewed = self.sizing, picture, False, False
-        if sizing.has_still_background:
-            sent, has_moved = self.background.update(picture, sizing.of(picture.size), offset_s)
-            encoded, is_renewed = None, self.background.renewed_s == offset_s
-        if self.gate and not (self.gate.passes(picture.thumbnail, offset_s, has_moved=has_moved) or is_renewed):
+        if (sent := self._to_send(picture, offset_s)) is None:
             return EncodedFrame(b"", offset_s, size=picture.size, still=True)
-        if encoded is None or sizing.of(picture.size) != picture.size or len(encoded) > MAX_FRAME_BYTES:
-            encoded = sent.jpeg_for(sizing)
+        is_changed = sent is not picture or self.sizing.of(picture.size) != picture.size
+        if encoded is None or is_changed or len(encoded) > MAX_FRAME_BYTES:
+            encoded = sent.jpeg_for(self.sizing)
         return EncodedFrame(encoded, offset_s, size=picture.size)
+
+    def pass_over(self, to_picture: Callable[[], Picture], offset_s: float) -> None:
+        """For a frame that has been sent before, so that those after it come out as they would have."""
+        if self.gate or self.sizing.has_still_background:
+            self._to_send(to_picture(), offset_s)
 
     def reencode(self, frame: EncodedFrame) -> EncodedFrame:
         try:
@@ -41,3 +44,12 @@ class FrameEncoder:
         except BadFrame:
             return frame  # The worker says what is wrong with it.
         return dataclasses.replace(self.encode(picture, frame.offset_s, frame.image), name=frame.name)
+
+    def _to_send(self, picture: Picture, offset_s: float) -> Picture | None:
+        """None if the gate holds it back."""
+        sent, has_moved, is_renewed = picture, False, False
+        if self.sizing.has_still_background:
+            sent, has_moved = self.background.update(picture, self.sizing.of(picture.size), offset_s)
+            is_renewed = self.background.renewed_s == offset_s
+        passes = not self.gate or self.gate.passes(picture.thumbnail, offset_s, has_moved=has_moved)
+        return sent if passes or is_renewed else None

@@ -54,6 +54,14 @@ def test_what_is_too_small_for_the_motion_gate_opens_it_on_a_stream_with_tiles()
     assert stills == [[True, True], [True, False]]
 
 
+def test_frames_that_are_passed_over_count_for_those_after_them():
+    whole, resumed = FrameEncoder(SIZING, None), FrameEncoder(SIZING, None)
+    for n in range(2):
+        whole.encode(picture(n, 50 * n), n)
+        resumed.pass_over(lambda n=n: picture(n, 50 * n), n)
+    assert resumed.encode(picture(2, 400), 2) == whole.encode(picture(2, 400), 2)
+
+
 @pytest.mark.parametrize("motion", [False, {"recheck": 3}])
 def test_a_recording_gives_the_same_frames_wherever_it_is_resumed(motion):
     pictures = [picture(n, 20 * min(n, 5), size=(192, 64)) for n in range(16)]
