@@ -119,8 +119,11 @@ def fields_of(value, path=""):
 
 
 def test_jobs(reader):
+    (reader.folder / "recordings").mkdir()
+    (reader.folder / "recordings/gate_20210607_100000.mp4").symlink_to(reader.folder / "door.mp4")
     printed = reader.follow("docs/guides/jobs.md", special=without_docker("docs/guides/jobs.md"))
     assert {json.loads(line)["status"] for line in (reader.folder / "door.jsonl").read_text().splitlines()} == {"ok"}
+    assert re.search(r"zone +porch +entered +\d", printed["dualplane job wait $week"])
     assert "waiting" in printed["dualplane job list"]
 
 

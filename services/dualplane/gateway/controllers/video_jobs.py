@@ -24,7 +24,7 @@ from dualplane.runtime.service.timing import backoff, now_s, wall_s
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.control.jobs import VideoFrameMeta, VideoPlan, job_source
-from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
+from dualplane.schemas.errors import DualplaneError, Refused
 from dualplane.schemas.names import job_of, job_stream
 from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, SubscriptionRecord
@@ -236,7 +236,7 @@ class VideoJobController:
             if not self._is_idle(job_stream(job.tenant, job.name)):
                 collector.note_busy()
             await self._open(job, restart := collector.wanted_restart())
-        except (Refused, Unavailable) as error:
+        except DualplaneError as error:
             return stored.model_copy(update={"reason": str(error)})
         if not started:
             self._running[job.name] = _RunningJob(collector, self._spawn(collector.run()))
