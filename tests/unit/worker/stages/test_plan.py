@@ -25,7 +25,7 @@ from dualplane.vision.decoders.boxes import report_arrays
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import OnnxEngine
 from dualplane.worker.models.registry import ModelRegistry
-from dualplane.worker.models.watchdog import Watchdog
+from dualplane.worker.models.watchdog import Watch, Watchdog
 from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline
 from dualplane.worker.stages.base import BatchStage
 from dualplane.worker.stages.plan import BATCH_STAGES, plan_stages
@@ -291,6 +291,13 @@ async def test_tiles_find_small_objects_once_for_the_later_stages_and_are_charge
     assert (corners(worker.of("plain")[0]), sum(worker.runs["squares"])) == ([], 2 + 5)
     stats = worker.streams["a"].stats
     assert (stats.frame_size, stats.tile_runs > 0, stats.stage_total_s["tiles"] > 0) == ((512, 128), True, True)
+
+
+async def test_the_watchdog_allows_for_all_of_a_frames_tiles(worker, monkeypatch):
+    service_s, expected_s = (await worker.model("squares")).replicas["cpu"].service_s, []
+    monkeypatch.setattr(Watch, "restart", lambda watch, model, seconds: expected_s.append(seconds))
+    await worker.run(a=({"tiles": True, "deadline": 60}, [specks()]))
+    assert expected_s[-2:] == [service_s, 5 * service_s]
 
 
 async def test_moving_tiles_run_only_what_changed_and_give_what_all_tiles_do(worker, decoded):
