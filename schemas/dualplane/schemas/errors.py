@@ -93,6 +93,8 @@ def mistake_in(findings: Iterable[Finding], whole: str = "") -> InvalidInput:
     """`whole` names the input, for a mistake that is under none of its keys."""
     finding = likeliest(findings)
     path = () if finding["type"] == "json_invalid" else keys_of(finding["loc"])
+    if whole and not path and finding["type"] == "missing":
+        return InvalidInput(f"{whole}: missing; send it as JSON")
     subject = shorten(".".join(path)).encode(errors="backslashreplace").decode() or whole
     return InvalidInput(f"{subject}: {advice_for(finding)}" if subject else advice_for(finding), path)
 

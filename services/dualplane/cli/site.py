@@ -144,7 +144,7 @@ def _stream(name: str, spec: StreamSpec, base: Path) -> StreamSpec:
         return spec
     where = ("streams", name, "source")
     if "://" in spec.source:
-        raise InvalidInput("this kind of URL cannot be read; a camera's starts with rtsp:// or http://", where)
+        raise InvalidInput("this kind of URL cannot be read; a camera's starts with rtsp://, rtmp:// or http://", where)
     path = _locate(spec.source, base)
     if os.path.exists(path):  # noqa: PTH110 - pathlib raises for a name that is too long.
         return spec.model_copy(update={"source": str(path.resolve())})

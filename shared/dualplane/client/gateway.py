@@ -1,6 +1,7 @@
 """Calls to the gateway's REST API, with its errors as exceptions."""
 
 import contextlib
+import json
 import os
 from collections.abc import AsyncIterable, Mapping
 from pathlib import Path
@@ -9,12 +10,14 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticSerializationError
 
 from dualplane.runtime.net.addresses import DEFAULT_PORT, without_credentials
 from dualplane.runtime.net.tls import client_context
 from dualplane.schemas.api.bodies import ERRORS_BY_STATUS, ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unauthorized, Unavailable
 from dualplane.schemas.names import name_of, tenant_of
+from dualplane.schemas.refusals import unwritable
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -28,6 +31,14 @@ _CONNECT_TIMEOUT_S = 5.0
 def route(collection: str, scoped_name: str, *rest: str) -> str:
     words = (tenant_of(scoped_name), name_of(scoped_name), *rest)
     return "/".join([collection, *(quote(word, safe="") for word in words)])
+
+
+def _json_of(body: BaseModel) -> bytes:
+    try:
+        return body.model_dump_json(exclude_none=True).encode()
+    except PydanticSerializationError:
+        json.dumps(body.model_dump(), ensure_ascii=False, default=str).encode()  # Its error has the character.
+        raise
 
 
 class GatewayClient:
@@ -89,11 +100,13 @@ class GatewayClient:
             response = await self._http.request(
                 method,
                 path,
-                content=body.model_dump_json(exclude_none=True) if isinstance(body, BaseModel) else body,
+                content=_json_of(body) if isinstance(body, BaseModel) else body,
                 params=query,
                 headers={"Content-Type": content_type} | ({"Content-Length": str(size_bytes)} if size_bytes else {}),
                 timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             )
+        except UnicodeEncodeError as error:
+            raise InvalidInput(f"a name {unwritable(error)}") from None
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise Unavailable(

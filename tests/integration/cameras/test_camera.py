@@ -179,6 +179,19 @@ async def test_hls_gives_each_frame_once_though_the_connection_is_made_again(lau
     assert (end.origin.camera_state, "has ended" in end.origin.reason) == ("unreachable", True)
 
 
+async def test_a_file_on_a_web_server_is_played_once(launcher, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
+    video = in_container(clip(), "mpegts")
+    with HttpCamera() as server:
+        server.files["/a"] = 200, {"Content-Type": "image/jpeg", "Content-Length": len(video), "ETag": "1"}, video
+        camera = Camera(launcher, SourceOptions(source=server.url("a")), None, CameraBuffer(live=False), lambda: None)
+        running = asyncio.create_task(camera.run())
+        await eventually(lambda: len(server.asked) > 2)
+        await cancel_all([running])
+    *frames, end = camera.buffer.waiting
+    assert ([frame_number(each) for each in frames], "has ended" in end.origin.reason) == (list(range(10)), True)
+
+
 async def test_hls_in_mp4_is_sampled_by_its_own_time_and_not_by_when_a_segment_comes(launcher):
     video = in_container(clip(), "mp4", fps=20, movflags="frag_keyframe+empty_moov+default_base_moof")
     at = video.index(b"moof") - 4

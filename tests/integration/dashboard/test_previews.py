@@ -132,7 +132,11 @@ async def test_a_token_sees_only_its_tenants_pictures_and_only_while_it_is_valid
 
 async def test_a_page_that_asks_for_too_much_or_for_nonsense_is_told_so(local):
     too_many = [json.dumps({"stream": f"cam-{number}", "size": "small"}) for number in range(MAX_WATCHED + 1)]
-    for messages, words in ((too_many, "watch fewer"), (["{"], "JSON"), (['{"stream": "shop/~job:1"}'], "valid name")):
+    for messages, words in (
+        (too_many, "watch fewer"),
+        (["{"], "JSON"),
+        (['{"stream": "shop/~job:1"}'], "cannot start with"),
+    ):
         async with page(local) as socket:
             for message in messages:
                 await socket.send(message)

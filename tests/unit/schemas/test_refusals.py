@@ -13,6 +13,9 @@ from dualplane.schemas.errors import InvalidInput, validated
 from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.refusals import advice_for
 from dualplane.schemas.site.error_messages import validate
+from dualplane.schemas.site.field_types import FieldType
+from dualplane.schemas.site.site_file import parse_site
+from dualplane.schemas.site.spec import Site
 from dualplane.schemas.units import Seconds
 
 THEIR_WORDING = re.compile(r"Input|should|Value error|Field required|permitted|valid (int|num|str|bool|list|dict)|\^")
@@ -82,3 +85,26 @@ def test_a_refusal_names_the_key_and_the_character_or_the_limit(check, fields, s
     with pytest.raises(InvalidInput) as refusal:
         check(fields)
     assert said in str(refusal.value)
+
+
+def keys_under(wanted, depth=0):
+    """Each key of a site file, as the keys that lead to it."""
+    for key in [*wanted.fields, *(["a"] if wanted.key_type else [])] if depth < 5 else ():
+        yield [key]
+        yield from ([key, *rest] for rest in keys_under(wanted.under(key), depth + 1))
+
+
+@pytest.mark.parametrize("value", ["é é", "-1e30", "[[]]"])
+def test_every_key_of_a_site_file_refuses_in_our_words(value):
+    refusals = []
+    for keys in keys_under(FieldType(Site)):
+        text = value
+        for depth, key in reversed(list(enumerate(keys))):
+            needed = {"streams": "model", "models": "source", "outputs": "url"}.get(keys[0]) if depth == 2 else None
+            text = f"{{{key}: {text}{f', {needed}: m' if needed not in (None, key) else ''}}}"
+        try:
+            parse_site(text.encode(), "site.yaml")
+        except InvalidInput as refusal:
+            refusals.append(str(refusal))
+    assert len(refusals) > 50
+    assert [each for each in refusals if THEIR_WORDING.search(each) or "see the reference" in each] == []

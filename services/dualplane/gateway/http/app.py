@@ -27,7 +27,7 @@ from dualplane.gateway.http.dependencies import BEARER
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
-from dualplane.schemas.errors import DualplaneError, Unavailable, mistake_in
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, mistake_in
 
 _DISK_FULL = (
     "a disk of the cluster is full, so nothing can be stored; "
@@ -72,6 +72,8 @@ async def _answer(disks: DiskProbe, request: Request, error: Exception) -> Respo
             return error_response(error_for(getattr(request.state, "caller", None), error))
         case HTTPException(__cause__=DualplaneError() as cause):  # FastAPI wraps what reading a body raises.
             return error_response(cause)
+        case HTTPException(__cause__=UnicodeDecodeError() as cause):
+            return error_response(InvalidInput(f"body: byte {cause.start + 1} is not UTF-8; send it as UTF-8"))
         case HTTPException():
             return JSONResponse(ErrorBody(error=error.detail).model_dump(), error.status_code, error.headers)
         case RequestValidationError():

@@ -1,6 +1,7 @@
 """The thin shell around ONNX Runtime: opens a model on a device, and runs batches of images through it."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -206,6 +207,8 @@ def _open(path: Path, graph: bytes | None, device: Device, threads: int, provide
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     # A pattern is allocated in a shape's second run, on top of what the first took and the warm-up measured.
     options.enable_mem_pattern = device.kind == "cpu"
+    if not graph and os.fsencode(path) != str(path).encode(errors="replace"):  # It takes a path only in UTF-8.
+        graph = path.read_bytes()
     try:
         session = onnxruntime.InferenceSession(graph or str(path), options, providers, enable_fallback=False)
     except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
