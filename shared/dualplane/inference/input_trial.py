@@ -6,7 +6,6 @@ It runs once, where a model comes in. Workers get the completed options, so they
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -36,10 +35,12 @@ from dualplane.vision.errors import ModelError
 from dualplane.vision.pixel_format import (
     LEAST_SCORE,
     Candidates,
+    MirroredFinds,
     PixelFormat,
     agreement_of_boxes,
     agreement_of_vectors,
     choose_format,
+    pair_up,
 )
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Preprocessor
 
@@ -150,16 +151,16 @@ class PictureTrial:
         with contextlib.suppress(ModelError, IndexError, ValueError):  # A wrong format may well end in overflow.
             if self.decoder in _WHOLE_IMAGE:
                 return self._of_vectors(preprocessor)
-            return np.array([self._of_boxes(preprocessor, each) for each in self._pictures], np.float32)
+            return agreement_of_boxes([self._finds(preprocessor, each) for each in self._pictures])
         return np.zeros(len(self._pictures), np.float32)
 
-    def _of_boxes(self, preprocessor: Preprocessor, picture: Pixels) -> float:
-        reporting = Reporting((), LEAST_SCORE, top_k=1)
+    def _finds(self, preprocessor: Preprocessor, picture: Pixels) -> MirroredFinds:
+        reporting = Reporting((), LEAST_SCORE, top_k=1, least_shown=1.0)
         found, mirrored = (
-            self._reading.decode(*self._run(preprocessor, each), replace(reporting, least_shown=1.0)).detections
+            self._reading.decode(*self._run(preprocessor, each), reporting).detections
             for each in (picture, picture[:, ::-1])
         )
-        return agreement_of_boxes(found, mirrored, picture.shape[1])
+        return pair_up(found, mirrored, picture.shape[1])
 
     def _of_vectors(self, preprocessor: Preprocessor) -> Floats:
         """A whole image's answer hardly changes in the mirror, so the copy is also cropped and darker."""

@@ -27,6 +27,9 @@ _NOTABLE = 0.1
 _STANDARD_ERRORS = 1.5
 _CLEARLY_LESS = 0.85
 _DOUBTFUL = 0.6
+_CERTAIN = 0.9
+_MAX_LONE_IN_A_PICTURE = 1.5
+_MAX_LONE_TO_PAIRED = 0.25
 _MAX_RATIO = 100
 _MIN_WIDTH = 32
 """With fewer values in a vector, chance often favours a wrong scale."""
@@ -120,9 +123,15 @@ def _beats(ours: Floats, theirs: Floats) -> bool:
     return bool(leads.mean() > _STANDARD_ERRORS * leads.std(ddof=1) / np.sqrt(len(leads)))
 
 
-def agreement_of_boxes(found: Sequence[Detection], mirrored: Sequence[Detection], width: int) -> float:
-    """The weight of what was found both times, discounted by the share that was found only once."""
-    free, both, once = list(mirrored), 0.0, 0.0
+class MirroredFinds(NamedTuple):
+    """The scores of what was found in a picture and in its mirror image."""
+
+    twice: list[tuple[float, float]]
+    once: list[float]
+
+
+def pair_up(found: Sequence[Detection], mirrored: Sequence[Detection], width: int) -> MirroredFinds:
+    free, finds = list(mirrored), MirroredFinds([], [])
     for each in found:
         x1, y1, x2, y2 = each.box
         rivals = [other for other in free if other.label == each.label]
@@ -130,11 +139,26 @@ def agreement_of_boxes(found: Sequence[Detection], mirrored: Sequence[Detection]
         shares = overlaps(np.array((width - x2, y1, width - x1, y2)), boxes)
         if shares.max(initial=0) >= _MIN_OVERLAP:
             free.remove(twin := rivals[shares.argmax()])
-            both += each.score * twin.score
+            finds.twice.append((each.score, twin.score))
         else:
-            once += each.score**2 / 2
-    once += sum(each.score**2 / 2 for each in free)
-    return both and both * (both / (both + once)) ** 2
+            finds.once.append(each.score)
+    finds.once.extend(each.score for each in free)
+    return finds
+
+
+def agreement_of_boxes(pictures: Sequence[MirroredFinds]) -> Floats:
+    """For each picture: the weight of what was found twice, discounted by the share that was found only once.
+
+    It is nothing if many certain finds lack a twin. Among so many false ones, some pair up by chance.
+    """
+    lone = sum(score >= _CERTAIN for finds in pictures for score in finds.once)
+    paired = sum(score >= _CERTAIN for finds in pictures for pair in finds.twice for score in pair)
+    if lone > max(_MAX_LONE_IN_A_PICTURE * len(pictures), _MAX_LONE_TO_PAIRED * paired):
+        return np.zeros(len(pictures), np.float32)
+    twice = np.array([sum(one * other for one, other in finds.twice) for finds in pictures], np.float32)
+    once = np.array([sum(score**2 / 2 for score in finds.once) for finds in pictures], np.float32)
+    figures: Floats = twice * (twice / np.maximum(twice + once, 1e-9)) ** 2
+    return figures
 
 
 def agreement_of_vectors(vectors: Floats, altered: Floats) -> Floats:

@@ -12,6 +12,7 @@ from dualplane.vision.pixel_format import (
     agreement_of_boxes,
     agreement_of_vectors,
     choose_format,
+    pair_up,
 )
 
 UNIT, IMAGENET, BYTES = PixelFormat("0-1", "rgb"), PixelFormat("imagenet", "rgb"), PixelFormat("0-255", "bgr")
@@ -49,9 +50,14 @@ def test_many_certain_boxes_count_for_nothing_unless_the_mirror_image_has_them()
     def boxes(score, *lefts):
         return [Detection(label="person", score=score, box=(left, 0, left + 10, 20)) for left in lefts]
 
-    assert agreement_of_boxes(boxes(0.8, 10), boxes(0.5, 180), 200) == pytest.approx(0.4)
-    assert agreement_of_boxes(boxes(1, *range(0, 100, 10)), boxes(1, *range(10, 110, 10)), 200) < 0.02
-    assert agreement_of_boxes([], boxes(1, 0), 200) == 0
+    def agreement(found, mirrored):
+        return agreement_of_boxes([pair_up(found, mirrored, 200)])[0]
+
+    assert agreement(boxes(0.8, 10), boxes(0.5, 180)) == pytest.approx(0.4)
+    assert agreement([], boxes(1, 0)) == 0
+    half_by_chance = boxes(1, *range(0, 100, 10)), boxes(1, *range(50, 150, 10))
+    assert (len(pair_up(*half_by_chance, 200).twice), agreement(*half_by_chance)) == (5, 0)
+    assert agreement(boxes(1, *range(0, 200, 10)), boxes(1, *range(20, 200, 10))) > 15
 
 
 def test_vectors_agree_if_a_picture_is_nearer_its_copy_than_the_others():
