@@ -69,6 +69,7 @@ def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_le
         (wording.job_reason, HELD_BACK, HELD_BACK),
         (wording.job_reason, "tenant shop has a ceiling of 20%, and needs 45%; lower fps, or raise it", "needs 45%"),
         (wording.job_reason, "/marked/a b.mp4 is cut off at 3.0 s: 9 frames are missing; copy it", "is cut off at 3"),
+        (wording.job_reason, "1 of its 9 files could not be read in full (mon/a.ts), and all the rest", "mon/a.ts"),
         (wording.job_reason, "many of tenant shop's jobs are ahead of it", "jobs are ahead of it"),
         (wording.job_reason, "it exited with code 3; see `dualplane job logs 1`", "code 3"),
         (wording.job_reason, "it needs 9 cores, and the most on one runner is 8; ask for less", "needs 9 cores"),
