@@ -15,7 +15,7 @@ from dualplane.media.cameras.decoder import SourceItem
 from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, SIGNATURE_BYTES, demux, video_format
 from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient
 from dualplane.media.cameras.sources.pacing import Pacer
-from dualplane.media.cameras.sources.playlist import Playlist, Resource, HlsSegment, parse_playlist
+from dualplane.media.cameras.sources.playlist import HlsSegment, Playlist, Resource, parse_playlist
 
 _POLL_S = 0.5
 _LEAST_PATIENCE_S = 6.5

@@ -1,7 +1,7 @@
 import pytest
 
 from dualplane.media.cameras.capture import CameraFault
-from dualplane.media.cameras.sources.playlist import Resource, HlsSegment, SegmentKey, parse_playlist
+from dualplane.media.cameras.sources.playlist import HlsSegment, Resource, SegmentKey, parse_playlist
 
 LIVE = """\ufeff#EXTM3U\r
 #EXT-X-TARGETDURATION:2
