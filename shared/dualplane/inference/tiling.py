@@ -31,7 +31,7 @@ class Detector(Protocol):
 
     def decode(self, images: Sequence[ResizedImage], keep: Container[int], extra_s: float) -> DecodedBatch: ...
 
-    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]: ...
+    def infer(self, batch: DecodedBatch, min_score: float | None, least_shown: float) -> dict[int, Prediction]: ...
 
 
 class TiledDetections(NamedTuple):
@@ -50,6 +50,7 @@ def detect_in_tiles(
     whole: View,
     inputs: Iterable[tuple[Tile, ResizedImage]],
     min_score: float,
+    least_shown: float,
     cache: TileCache | None = None,
 ) -> TiledDetections:
     """A tile whose pixels are those in the `cache` is not run again. Only one run's inputs are in memory at a time."""
@@ -58,7 +59,8 @@ def detect_in_tiles(
     known, tiles_run = dict(cache or {}), 0  # A copy: another slot may be at another of the stream's frames.
 
     def run_waiting() -> None:
-        predictions = model.infer(model.decode([image for _, image in waiting.values()], (), math.inf), min_score)
+        batch = model.decode([image for _, image in waiting.values()], (), math.inf)
+        predictions = model.infer(batch, min_score, least_shown)
         for n, (tile, (checksum, _)) in enumerate(waiting.items()):
             found[tile] = checksum, DetectionArrays.of(predictions[n].detections).scaled(1, 1, tile[:2])
         waiting.clear()
@@ -83,12 +85,8 @@ def detect_in_tiles(
 
 def predict_with_tiles(model: Model, settings: TileSettings, threshold: float, images: Sequence[bytes]) -> Batch:
     """As `Model.predict`, with what a stream with these tiles would find."""
-    items, decode_s, started_s, least = (
-        list[Prediction | BadFrame](),
-        0.0,
-        time.perf_counter(),
-        min(threshold, TILE_SCORE),
-    )
+    items, least = list[Prediction | BadFrame](), min(threshold, TILE_SCORE)
+    decode_s, started_s = 0.0, time.perf_counter()
     for image in images:
         batch = model.decode([image], keep={0})
         decode_s += batch.each_s[0]
@@ -99,6 +97,6 @@ def predict_with_tiles(model: Model, settings: TileSettings, threshold: float, i
         tiles = tiles_of(pixels.frame, model.preprocessor.size, settings)
         whole = View((0, 0, *pixels.frame), DetectionArrays.of(prediction.detections))
         inputs = zip(tiles, cut_tiles(pixels, tiles, model.preprocessor), strict=True)
-        found = detect_in_tiles(model, whole, inputs, least).detections
+        found = detect_in_tiles(model, whole, inputs, least, least).detections
         items.append(replace(prediction, detections=found.select(found.reaching(threshold))))
     return Batch(items, decode_s, time.perf_counter() - started_s - decode_s)

@@ -5,14 +5,15 @@ which also holds where a tile's edge has cut one of them. An object takes at mos
 who stand close together stay apart.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dualplane.policy.streams.tiles import Tile
 from dualplane.vision.decoders.boxes import MAX_DETECTIONS
+from dualplane.vision.decoders.outlines import united
 from dualplane.vision.detections import DetectionArrays
 
 Boxes = NDArray[np.float64]
@@ -31,6 +32,8 @@ _DOUBT = 0.5
 _PART_AREA, _PART_SCORE = 0.1, 0.85
 """A box inside another is a part of it if it has at least this share of its area, and at most this of its score. What
 is smaller is another object, further away."""
+_SPECK = 0.08
+"""A box with less than this share of the whole frame's side is a few pixels to the model, and its label a guess."""
 _FILLED = 0.7
 """A model that is shown one surface tends to box all of it. What really fills a tile, the whole frame shows."""
 
@@ -44,14 +47,16 @@ class View(NamedTuple):
 
 class _Object(NamedTuple):
     members: list[int]
-    """Candidates. The first gives the label, and the outline and key points."""
+    """Candidates. The first gives the label and, unless it `is_joined`, the outline and key points."""
     box: Boxes
     score: float
+    is_joined: bool = False
 
 
 def merge_views(views: Sequence[View]) -> DetectionArrays:
     """The first view is the whole frame. Returns the objects, best first."""
     candidates = _Candidates(views)
+    candidates.drop_groups()
     objects = candidates.uncut_objects()
     for joined in sorted(candidates.cut_objects(objects), key=lambda each: -_area(each.box)):
         if not candidates.is_inside(joined, objects):
@@ -67,14 +72,25 @@ class _Candidates:
         places = [(v, view.detections, n) for v, view in enumerate(views) for n in range(len(view.detections))]
         places = sorted(places, key=lambda place: -place[1].scores[place[2]])[:_MOST_CANDIDATES]
         self._labels = [found.labels[n] for _, found, n in places]
-        self._extras = [found.extras.get(n) for _, found, n in places]
+        self._extras = [found.extras.get(n, {}) for _, found, n in places]
         self._kinds = np.unique(self._labels, return_inverse=True)[1]
         self._scores = np.array([found.scores[n] for _, found, n in places])
         self._boxes = np.array([found.boxes[n] for _, found, n in places]).reshape(-1, 4)
         self._views = np.array([v for v, _, _ in places], np.intp)
         self._areas = np.array([view.area for view in views], np.float64)
         self._is_cut = _reaches_edge(self._boxes, self._areas[self._views], self._areas[0])
+        sides = (self._boxes[:, 2:] - self._boxes[:, :2]).max(axis=1)
+        self._is_speck = (self._views == 0) & (sides < _SPECK * self._areas[0].max())
         self._is_free = (self._views == 0) | (_area(self._boxes) < _FILLED * _area(self._areas[self._views]))
+
+    def drop_groups(self) -> None:
+        """The whole frame's boxes in which one tile is surer of several objects. Each would swallow one at a seam."""
+        areas, is_whole = _area(self._boxes), (self._views > 0) & self._is_free & ~self._is_cut
+        for n in np.flatnonzero(self._views == 0):
+            is_surer = is_whole & (self._kinds == self._kinds[n]) & (_PART_SCORE * self._scores >= self._scores[n])
+            is_within = _area(_clipped(self._boxes, self._boxes[n])) > _INSIDE * areas
+            is_part = (areas >= _PART_AREA * areas[n]) & (areas < _SAME_LABEL_IOU * areas[n])
+            self._is_free[n] = np.bincount(self._views[is_surer & is_within & is_part], minlength=1).max() < 2
 
     def uncut_objects(self) -> list[_Object]:
         """Those that some view shows whole. That view gives the box, and the surest view the score."""
@@ -98,7 +114,7 @@ class _Candidates:
                     members += self._take_matches(member, members)
                 box = np.concatenate([self._boxes[members, :2].min(0), self._boxes[members, 2:].max(0)])
                 if _reaches_edge(box, self._areas[1:], self._areas[0]).all():  # Or a tile showed it whole, in vain.
-                    objects.append(_Object(members, box, float(self._scores[n])))
+                    objects.append(_Object(members, box, float(self._scores[n]), len(members) > 1))
         return objects
 
     def is_inside(self, piece: _Object, objects: list[_Object]) -> bool:
@@ -115,7 +131,10 @@ class _Candidates:
         for n in np.flatnonzero(in_frame):
             shared = _area(_clipped(boxes, boxes[n])) * (~in_frame & (scores >= scores[n]))
             is_group = shared[kinds == kinds[n]].sum() > _INSIDE * areas[n]
-            is_mistaken = len(objects[n].members) == 1 and (shared > _MISTAKEN_IOU * (areas + areas[n] - shared)).any()
+            first, *others = objects[n].members
+            if self._is_speck[first]:
+                shared = _area(_clipped(boxes, boxes[n])) * (~in_frame & (scores >= _DOUBT * scores[n]))
+            is_mistaken = not others and (shared > _MISTAKEN_IOU * (areas + areas[n] - shared)).any()
             is_kept[n] = not (is_group or is_mistaken)
         for n in np.flatnonzero(np.logical_not(in_frame)):
             surer = is_kept & (kinds == kinds[n]) & (_PART_SCORE * scores >= scores[n])
@@ -124,12 +143,11 @@ class _Candidates:
         return [each for each, kept in zip(objects, is_kept, strict=True) if kept]
 
     def as_detections(self, objects: list[_Object]) -> DetectionArrays:
-        """The outline or the key points of one piece do not fit an object that was joined from several."""
         firsts = [each.members[0] for each in objects]
         extras = {
             position: fields
             for position, (each, n) in enumerate(zip(objects, firsts, strict=True))
-            if (fields := self._extras[n]) and np.array_equal(each.box, self._boxes[n])
+            if (fields := _of_pieces([self._extras[m] for m in each.members]) if each.is_joined else self._extras[n])
         }
         boxes = np.array([each.box for each in objects]).reshape(-1, 4)
         return DetectionArrays([self._labels[n] for n in firsts], [each.score for each in objects], boxes, extras)
@@ -148,12 +166,22 @@ class _Candidates:
         for iou, other in sorted(zip(ious.tolist(), near.tolist(), strict=True), reverse=True):
             if self._kinds[other] != self._kinds[n]:
                 is_piece = self._is_cut[other] and self._views[other] != self._views[n] and other > n
-                self._is_free[other] = not (is_piece and iou > _OTHER_LABEL_IOU)
+                self._is_free[other] = not (is_piece and not self._is_speck[n] and iou > _OTHER_LABEL_IOU)
             elif iou > _SAME_LABEL_IOU and self._views[other] not in views:
                 self._is_free[other] = False
                 matches.append(other)
                 views.add(self._views[other])
         return matches
+
+
+def _of_pieces(pieces: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A joined object's other fields: the outline round all pieces, and the surest of each key point."""
+    fields = dict(pieces[0])
+    if outlines := [np.array(each["outline"], np.float32) for each in pieces if each.get("outline")]:
+        fields["outline"] = tuple((round(x, 1), round(y, 1)) for x, y in united(outlines).tolist())
+    if poses := [each["keypoints"] for each in pieces if each.get("keypoints")]:
+        fields["keypoints"] = tuple(max(points, key=lambda point: point[2]) for points in zip(*poses, strict=True))
+    return fields
 
 
 def _reaches_edge(boxes: Boxes, areas: Boxes, frame: Boxes) -> Flags:

@@ -50,9 +50,21 @@ CASES = {
         {"frame": [seen(100, 220, 0.4)], "left": [seen(100, 140), seen(140, 180), seen(180, 220)]},
         [seen(100, 140), seen(140, 180), seen(180, 220)],
     ),
+    "a group that the frame shows as one, whose last member is on the seam": (
+        {
+            "frame": [seen(250, 500, 0.2)],
+            "left": [seen(250, 300), seen(320, 370), seen(420, 498)],
+            "right": [seen(402, 498, 0.7)],
+        },
+        [seen(250, 300), seen(320, 370), seen(402, 498)],
+    ),
     "a speck that the frame takes for something else": (
         {"frame": [seen(90, 160, 0.4, label="kite")], "left": [seen(100, 150)]},
         [seen(100, 150)],
+    ),
+    "a speck that the frame is surer of": (
+        {"frame": [seen(98, 135, 0.9, y2=165, label="kite")], "left": [seen(100, 130, y2=160)]},
+        [seen(100, 130, y2=160)],
     ),
     "an arm": ({"left": [seen(100, 150), seen(98, 118, 0.4)]}, [seen(100, 150)]),
     "what the frame tells apart stays apart": (
@@ -69,7 +81,13 @@ def test_each_object_has_one_box(found, wanted):
     assert merged(**found) == wanted
 
 
-def test_an_outline_stays_with_its_box_and_not_with_a_joined_one():
-    outline = ((310, 110), (340, 110), (340, 190))
-    whole, piece = seen(100, 150, outline=outline), seen(300, 500, 0.7, outline=outline)
-    assert merged(left=[whole, piece], right=[seen(400, 620, 0.6)]) == [whole, seen(300, 620, 0.7)]
+def test_an_outline_stays_with_its_box_and_a_joined_object_has_the_outline_and_key_points_of_all_its_pieces():
+    whole = seen(100, 150, outline=((110, 110), (140, 110), (140, 190)))
+    left = seen(300, 500, 0.7, outline=((300, 200), (500, 100), (500, 200)), keypoints=((310, 190, 0.9), (499, 9, 0.1)))
+    right = seen(
+        400, 620, 0.6, outline=((400, 150), (500, 100), (620, 200), (400, 200)), keypoints=((401, 9, 0), (610, 190, 1))
+    )
+    first, joined = merged(left=[whole, left], right=[right])
+    assert first == whole
+    assert sorted(joined.outline) == [(300, 200), (500, 100), (620, 200)]
+    assert joined.keypoints == ((310, 190, 0.9), (610, 190, 1))

@@ -23,7 +23,8 @@ class TileStage(BatchStage):
             plan, tiles, model = frame.plan, _tiles(frame), replica.model
             inputs = frame.tile_inputs if frame.resized else cut_tiles(frame.pixels, tiles, model.preprocessor)
             whole = View((0, 0, *frame.pixels.frame), DetectionArrays.of(frame.detections))
-            found = detect_in_tiles(model, whole, zip(tiles, inputs, strict=True), plan.least_score, plan.tile_cache)
+            pairs = zip(tiles, inputs, strict=True)
+            found = detect_in_tiles(model, whole, pairs, plan.least_score, plan.least_shown, plan.tile_cache)
             frame.detections, frame.tiles_run, frame.tile_inputs = plan.kept(found.detections), found.tiles_run, []
 
     def weight(self, frame: BatchFrame) -> float:

@@ -1,6 +1,7 @@
 """Outlines of masks and of rotated boxes. An outline is a row of x and y for each corner."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -13,6 +14,7 @@ _MAX_PARTS = 4
 _MIN_PART_SHARE = 0.05
 """Of the largest part's area. Smaller ones are specks."""
 _LEAST_TOLERANCE_PX = 0.7
+_MOST_UNITED_PX = 512
 _UNIT_SQUARE = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)], np.float32)
 _NO_OUTLINE = np.empty((0, 2), np.float32)
 
@@ -30,6 +32,18 @@ def mask_outline(weights: Floats, prototypes: Floats, box: Floats, placement: Pl
     fine = cv2.resize(coarse, None, fx=stride, fy=stride, interpolation=cv2.INTER_LINEAR)
     mask = fine[y1 - top * stride : y2 - top * stride, x1 - left * stride : x2 - left * stride] > 0
     return _traced(mask.view(np.uint8)) + np.array([x1 + 0.5, y1 + 0.5], np.float32)
+
+
+def united(outlines: Sequence[Floats]) -> Floats:
+    """One outline round all that these cover."""
+    corners = np.concatenate(outlines)
+    start = corners.min(axis=0)
+    extent = corners.max(axis=0) - start
+    scale = min(_MOST_UNITED_PX / max(float(extent.max()), 1.0), 1.0)
+    mask = np.zeros(np.ceil(extent[::-1] * scale).astype(int) + 1, np.uint8)
+    for outline in outlines:  # One by one, or those that overlap would cancel out.
+        cv2.fillPoly(mask, [((outline - start) * scale).round().astype(np.int32)], (1,))
+    return np.asarray(np.minimum(_traced(mask) / scale, extent) + start, np.float32)
 
 
 def _traced(mask: Any) -> Floats:
