@@ -28,6 +28,7 @@ class SteadyPicture(NamedTuple):
 
     picture: Picture
     has_moved: bool
+    """Outside the masks."""
 
 
 class StillBackground:
@@ -41,31 +42,39 @@ class StillBackground:
         self._planes: list[Plane] = []
         self._small: Pixels = np.empty(0, np.uint8)
 
-    def update(self, picture: Picture, size: Size, now_s: float) -> SteadyPicture:
-        """The picture that is returned has this `size`, and holds until the next call."""
+    def update(self, picture: Picture, size: Size, now_s: float, frozen: tuple[Polygon, ...] = ()) -> SteadyPicture:
+        """The picture that is returned has this `size`, and holds until the next call.
+
+        What moves in a mask is still renewed, unless that area is also `frozen`.
+        """
         planes = picture.planes(size)
         small = picture.pixels((math.ceil(size[0] / _SHRINK), math.ceil(size[1] / _SHRINK)))
         is_alike = [each.shape for each in planes] == [each.shape for each in self._planes]
-        moved = self._moved_cells(small, size) if is_alike else np.ones((1, 1), np.uint8)
+        changed = self._changed(small) if is_alike else np.ones(small.shape[:2], np.bool_)
+        moved = _moved_cells(changed, size, frozen)
+        has_moved = (moved if frozen == self._masks else _moved_cells(changed, size, self._masks)).any()
         if not is_alike or self.renewed_s is None or not 0 <= now_s - self.renewed_s < self._options.recheck:
             self._planes, self._small, self.renewed_s = [each.copy() for each in planes], small.copy(), now_s
         elif moved.any():
             for new, kept in zip([*planes, small], [*self._planes, self._small], strict=True):
                 cv2.copyTo(new, cv2.resize(moved, kept.shape[1::-1], interpolation=cv2.INTER_NEAREST), kept)
-        return SteadyPicture(picture.with_planes(self._planes), bool(moved.any()))
+        return SteadyPicture(picture.with_planes(self._planes), bool(has_moved))
 
-    def _moved_cells(self, small: Pixels, size: Size) -> Plane:
-        """With their neighbours, since the rim of an object may be faint."""
+    def _changed(self, small: Pixels) -> np.ndarray:
         red, green, blue = cv2.split(cv2.absdiff(small, self._small))
         change = cv2.max(cv2.max(red, green), blue)
         noise = min(_NOISE_FACTOR * float(np.median(change[::8, ::8])), _MOST_NOISE)
-        changed = change > max(least_contrast(self._options), noise)
-        moved = np.asarray(cv2.dilate(_cells(changed, size), _ONE_CELL_AROUND), np.uint8)
-        if (visible := visible_pixels(self._masks, changed.shape)) is None:
-            return moved
-        # What reaches out of a mask is taken whole, or it would be cut in two.
-        _, regions = cv2.connectedComponents(moved)
-        return np.isin(regions, regions[_cells(changed & visible, size) > 0]).astype(np.uint8)
+        return change > max(least_contrast(self._options), noise)
+
+
+def _moved_cells(changed: np.ndarray, size: Size, masks: tuple[Polygon, ...]) -> Plane:
+    """With their neighbours, since the rim of an object may be faint."""
+    moved = np.asarray(cv2.dilate(_cells(changed, size), _ONE_CELL_AROUND), np.uint8)
+    if (visible := visible_pixels(masks, changed.shape)) is None:
+        return moved
+    # What reaches out of a mask is taken whole, or it would be cut in two.
+    _, regions = cv2.connectedComponents(moved)
+    return np.isin(regions, regions[_cells(changed & visible, size) > 0]).astype(np.uint8)
 
 
 def _cells(changed: np.ndarray, size: Size) -> Plane:

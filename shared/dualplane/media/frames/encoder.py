@@ -49,7 +49,8 @@ class FrameEncoder:
         """None if the gate holds it back."""
         sent, has_moved, is_renewed = picture, False, False
         if self.sizing.has_still_background:
-            sent, has_moved = self.background.update(picture, self.sizing.of(picture.size), offset_s)
+            size, frozen = self.sizing.of(picture.size), self.sizing.frozen_areas
+            sent, has_moved = self.background.update(picture, size, offset_s, frozen)
             is_renewed = self.background.renewed_s == offset_s
         passes = not self.gate or self.gate.passes(picture.thumbnail, offset_s, has_moved=has_moved)
         return sent if passes or is_renewed else None

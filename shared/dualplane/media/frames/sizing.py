@@ -5,7 +5,7 @@ import math
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.records.cluster import ModelInput
-from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE, is_camera
+from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE, Polygon, is_camera
 
 _ROUNDING = 1e-6
 
@@ -18,6 +18,8 @@ class FrameSizing(Value):
     model: ModelInput | None = None
     has_still_background: bool = False
     """For moving tiles: where nothing has moved, a frame is sent with the pixels of the one before."""
+    frozen_areas: tuple[Polygon, ...] = ()
+    """There it keeps them even if something moves, since no object counts there."""
 
     def of(self, size: tuple[int, int]) -> tuple[int, int]:
         scale = 1.0 if self.side_px is None else self.side_px / max(size)
@@ -34,7 +36,9 @@ def sizing_for(assignment: StreamAssignment, preview_px: int = 0) -> FrameSizing
     """`preview_px` is the longest side of the previews that someone watches."""
     spec = assignment.spec
     if spec.max_side or spec.tiles:  # Tiles are cut from all the pixels that there are.
-        return FrameSizing(side_px=spec.max_side, has_still_background=spec.has_moving_tiles)
+        masks = spec.detection_masks.values() if spec.has_moving_tiles else ()
+        frozen = tuple(mask.points for mask in masks if mask.hides_motion)
+        return FrameSizing(side_px=spec.max_side, has_still_background=spec.has_moving_tiles, frozen_areas=frozen)
     model, is_live_source = assignment.models[spec.model].input, is_camera(spec.source or "")
     if model is None or spec.model_stages:  # Crops are cut from the frame as it was sent.
         return FrameSizing(side_px=CAMERA_MAX_SIDE if is_live_source else None, model=model)

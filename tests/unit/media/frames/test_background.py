@@ -7,10 +7,12 @@ from dualplane.ingest.recording_reader import RecordingReader
 from dualplane.media.files.reader import SourceFrame
 from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.frames.pictures import ColourSpace, RgbPicture, YuvPicture
-from dualplane.media.frames.sizing import FrameSizing
+from dualplane.media.frames.sizing import FrameSizing, sizing_for
 from dualplane.media.images.codec import decode_image
+from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.records.bookmarks import Playhead, Sampling
 from dualplane.schemas.site.cameras import MotionOptions, SourceOptions
+from dualplane.schemas.site.spec import StreamSpec
 
 SIZING = FrameSizing(has_still_background=True)
 LEFT_HALF = (((0, 0), (0.5, 0), (0.5, 1), (0, 1)),)
@@ -39,9 +41,23 @@ def test_only_what_moves_changes_and_what_has_stopped_stays_in_the_picture(kind)
     assert frames[2][46, 66, 0] < 100 < 200 < frames[2][46, 106, 0]
 
 
+def masked(motion=None, **mask):
+    spec = StreamSpec(model="m", tiles={"moving": True}, masks={"left": {"points": LEFT_HALF[0], **mask}})
+    sizing = sizing_for(StreamAssignment(stream="s", epoch=1, spec=spec, models={}))
+    return FrameEncoder(sizing, motion, spec.motion_masks)
+
+
+def test_who_walks_through_a_mask_of_only_motion_is_shown_where_they_are_but_opens_no_gate():
+    pictures = [picture(n, 60 + 40 * (n % 2), side=24) for n in range(8)]
+    frames = sent(masked(only="motion"), *pictures[:2])
+    assert frames[1][46, 66, 0] < 100 < 200 < frames[1][46, 106, 0]
+    gated = masked(MotionOptions(), only="motion")
+    assert [gated.encode(each, n / 2).still for n, each in enumerate(pictures)][-2:] == [True, True]
+
+
 def test_masked_motion_changes_nothing_until_the_recheck_unless_it_reaches_out_of_the_mask():
     pictures = [picture(n, left, side=24) for n, left in enumerate((60, 100, 314, 100))]
-    frames = sent(FrameEncoder(SIZING, None, LEFT_HALF), *pictures, step_s=2)
+    frames = sent(masked(), *pictures, step_s=2)
     assert np.array_equal(frames[0], frames[1])
     assert (frames[2][46, 316:324, 0] > 200).all()
     assert frames[3][46, 66, 0] < 100 < 200 < frames[3][46, 106, 0]
