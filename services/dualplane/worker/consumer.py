@@ -137,7 +137,7 @@ class StreamConsumer:
             at_limit=rate is not None and rate.by_limit,
             stage_s=self.stats.placement_costs(spec.declared_fps),
             gpu_s=self.stats.added_gpu_s or None,
-            tile_runs=self.stats.tile_runs and round(self.stats.tile_runs, 1),
+            tile_runs=self.stats.known_tile_runs(are_moving=spec.has_moving_tiles),
             frame_size=self.stats.frame_size,
             held=self.held,
             quiet_s=self.stats.quiet_s(now_s()),

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _PUBLISH_TIMEOUT_S = 5.0
 _RETRY_DISPATCH_S = 0.01
+_TILE_COST_KEYS = ("tiles", "motion", "max_side", "model", "source")
 _MOST_DEATHS = 2  # One could be a coincidence.
 
 
@@ -97,7 +98,7 @@ class Pipeline:
     def attach(self, plan: StagePlan, buffer: ReorderBuffer, checkpointer: Checkpointer, plane: DataPlane) -> None:
         """Also switches an attached stream to other settings or models."""
         stream = buffer.stream
-        if (stream.spec.tiles, stream.spec.motion) != (plan.spec.tiles, plan.spec.motion):
+        if any(getattr(stream.spec, key) != getattr(plan.spec, key) for key in _TILE_COST_KEYS):
             stream.stats.tile_runs = None
         stream.spec = plan.spec
         stream.stats.set_added_stages(stage.name for stage in plan.stages)

@@ -259,6 +259,14 @@ class Move(Value):
     """Unix time."""
 
 
+class TileCost(Value):
+    """What a worker has measured of a stream with tiles."""
+
+    frame_size: tuple[int, int]
+    runs: float
+    """What a frame's tiles take, in runs of its model."""
+
+
 class Assignment(Record):
     """Who runs a stream. Only the scheduler writes these."""
 
@@ -273,6 +281,10 @@ class Assignment(Record):
     """The rate that it has reserved. Once admitted, a stream that loses its worker takes any other, even a busy one."""
     admitted_for: str | None = None
     """While it has no worker, a hash of the models that it was admitted with. With others it is admitted anew."""
+    on_trial: bool = False
+    """It runs only until its first frames have shown what its tiles cost. Then it is admitted or refused."""
+    tile_cost: TileCost | None = None
+    """As the worker that it last left had measured it."""
     refused: bool = False
     """It has no worker, or not its whole rate, and will not until the cluster or the stream changes."""
     paused: bool = False
@@ -284,6 +296,10 @@ class Assignment(Record):
     @property
     def admitted(self) -> bool:
         return self.admitted_fps is not None
+
+    @property
+    def failed_trial(self) -> bool:
+        return self.tile_cost is not None and not self.admitted
 
 
 class ProfileRecord(Record):

@@ -42,7 +42,7 @@ _PLACEMENT: Rules = (
         r".*? has room for \S+ of (the \S+ frames/s asked of [^\s;]+).*",
         r"the cluster has no room for \1; lower fps, or ask the cluster's admin for more",
     ),
-    (r"\S+ (cannot run .* within \S+ s; raise the deadline, or use a quicker model)", r"the cluster \1"),
+    (r"\S+ (cannot run .* within \S+ s; raise the deadline, [\w ,]*or use a quicker model)", r"the cluster \1"),
     (r".*? cannot load (model [^\s:]+):.*", rf"no worker can load \1; {_TELL}"),
     (r".*? has (no device that the ceiling of tenant \S+ allows).*", r"there is \1; ask the cluster's admin for one"),
     (r".*; resume or mend one of them, .*", f"no worker takes streams at the moment; {_TELL}"),

@@ -73,6 +73,8 @@ def stream_condition(
         state = "running"  # All of it was sent, but not all was answered.
     if state == "running" and inactivity and (inactivity.waits_at or not reason):
         state, since = "stalled" if inactivity.waits_at else "idle", round(inactivity.since, 1)
+    if state == "running" and assignment.on_trial and not reason:
+        state = "starting"  # It may yet be refused.
     latency_ms = report.latency_ms if report else None
     status = StreamStatus(
         name=stream.name,

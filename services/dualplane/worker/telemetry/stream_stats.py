@@ -19,6 +19,7 @@ _SUM_EVERY_S = 1.0
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
 _FAULT_CHARACTERS = 200
+_MOVING_TILE_FRAMES = 5
 _IN_MODEL_TIME = ("decode", "detect", "tiles")
 
 FrameTimes = tuple[float, float, float, float, float, float, Mapping[str, float]]
@@ -133,8 +134,12 @@ class StreamStats:
     """For each frame, of late: the batch stages that its model's own time does not cover."""
     added_gpu_s: float = 0.0
     """The part of those that is a GPU's own time, for the frames that a GPU ran."""
+    added_frames: int = 0
+    """How many frames have run with all those stages."""
     tile_runs: float | None = None
     """For each frame, of late: what its tiles take, in runs of its model. None until a frame has shown it."""
+    tile_frames: int = 0
+    """How many frames have shown it."""
     frame_size: tuple[int, int] | None = None
     """The source's own, of the last frame that ran."""
     extra_decode_s: float = 0.0
@@ -183,18 +188,32 @@ class StreamStats:
                 self.recent.fault = reason and reason[:_FAULT_CHARACTERS]
 
     def set_added_stages(self, names: Iterable[str]) -> None:
-        self.added_stage_s = {name: self.added_stage_s.get(name, 0.0) for name in names if name not in _IN_MODEL_TIME}
+        before = self.added_stage_s
+        self.added_stage_s = {name: before.get(name, 0.0) for name in names if name not in _IN_MODEL_TIME}
+        self.added_frames = self.added_frames if self.added_stage_s.keys() <= before.keys() else 0
         self.added_gpu_s = self.added_gpu_s if self.added_stage_s else 0.0
 
     def note_added_stages(self, stage_s: Mapping[str, float], gpu_s: Mapping[str, float]) -> None:
+        """At first these are plain means, or a new stage would count for too little."""
+        self.added_frames += 1
+        weight = max(_SMOOTHING, 1 / self.added_frames)
         for name, mean_s in self.added_stage_s.items():
-            self.added_stage_s[name] += _SMOOTHING * (stage_s.get(name, 0.0) - mean_s)
+            self.added_stage_s[name] += weight * (stage_s.get(name, 0.0) - mean_s)
         if gpu_s:
             added_s = sum(gpu_s.get(name, 0.0) for name in self.added_stage_s)
-            self.added_gpu_s += _SMOOTHING * (added_s - self.added_gpu_s)
+            self.added_gpu_s += weight * (added_s - self.added_gpu_s)
 
     def note_tiles(self, runs: float) -> None:
-        self.tile_runs = runs if self.tile_runs is None else self.tile_runs + _SMOOTHING * (runs - self.tile_runs)
+        """At first it is the plain mean, or the first frame would count for many."""
+        self.tile_frames = 1 if self.tile_runs is None else self.tile_frames + 1
+        before = self.tile_runs or 0.0
+        self.tile_runs = before + max(_SMOOTHING, 1 / self.tile_frames) * (runs - before)
+
+    def known_tile_runs(self, *, are_moving: bool) -> float | None:
+        """One frame says little of moving tiles, since the first runs them all."""
+        if self.tile_runs is None or (are_moving and self.tile_frames < _MOVING_TILE_FRAMES):
+            return None
+        return round(self.tile_runs, 1)
 
     def note_decoding(self, extra_s: float) -> None:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)

@@ -76,7 +76,8 @@ def _models_to_measure(records: Records, membership: Membership) -> defaultdict[
     wanted = {
         model.identity: model
         for stream in records.of(StreamRecord).values()
-        if records.assignment(stream.name).worker is None and (model := records.model_of(stream))
+        if records.assignment(stream.name).worker is None
+        for model in records.models_of(stream).values()
     }
     warm: defaultdict[str, list[ModelRecord]] = defaultdict(list)
     workers = [worker for worker in membership.alive("worker") if not is_draining(worker, records)]

@@ -12,6 +12,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand, cost_key
 from dualplane.policy.placement.making_room import find_room
 from dualplane.policy.placement.pool import PlacementPolicy, Pool, Unplaced, without_figures
+from dualplane.policy.streams.tiles import least_fps
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.policy.tenancy.reclaiming import Reassignment
@@ -42,7 +43,7 @@ def _assign_sources(
         report = holder and holder.streams.get(name)
         if assignment.finished_source and records.was_deleted(BookmarkRecord, name):
             changes[name] = {"finished_source": None}  # The stream was deleted and made again between two rounds.
-        elif not is_to_be_read(stream.spec, assignment):
+        elif assignment.failed_trial or not is_to_be_read(stream.spec, assignment):
             if assignment.ingest:
                 changes[name] = {"ingest": None}
         elif report and report.state == "finished" and report.epoch == records.epoch(name):
@@ -97,6 +98,7 @@ def plan_assignments(
     planner.follow_leases()
     planner.withdraw_outdated_admissions()
     planner.place_unassigned()
+    planner.end_trials()
     planner.admit_new_rates()
     planner.apply_requests(requests)
     planner.abort_impossible_moves()
@@ -133,7 +135,9 @@ class _Planner:
         for worker in self._membership.alive("worker"):
             for name in worker.streams:
                 assignment = self.assignments.get(name)
-                if assignment is None or assignment.paused or assignment.worker == worker.name or not worker.runs(name):
+                if assignment is None or assignment.worker == worker.name or not worker.runs(name):
+                    continue
+                if assignment.paused or assignment.failed_trial:
                     continue
                 assigned = self._pool.workers.get(assignment.worker or "")
                 if assigned is None or not assigned.member.runs(name):
@@ -162,22 +166,42 @@ class _Planner:
                 choice = self._admission.place(demand)
                 if isinstance(choice, Unplaced) and choice.refused:
                     choice = self._make_room(demand) or choice
+                if isinstance(choice, Unplaced) and choice.refused and self._admit_in_part(stream, demand):
+                    continue
             if isinstance(choice, str):
                 self._assign(stream.name, choice, f"{assignment.worker} {fault}")
             elif not (owner and owner.unschedulable):  # Else it stays, and resumes by itself when RabbitMQ is back.
-                self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
-                if assignment.admitted:
-                    self._update(stream.name, admitted_for=cost_key(stream, self._records))
+                self._leave_waiting(stream, demand, choice)
+
+    def end_trials(self) -> None:
+        """Of the streams whose tiles have been measured. `admit_new_rates` then gives each its whole rate if it can."""
+        for name in [name for name, each in self.assignments.items() if each.on_trial and not each.move]:
+            stream, worker = self._streams[name], self.assignments[name].worker
+            before = self._pool.demand(stream)
+            if not (before and worker and self._can_take(worker)) or (stream.spec.tiles and not before.tile_cost):
+                continue
+            admission, after = self._admission, replace(before, reserved_fps=least_fps(stream.spec))
+            self._count(name, worker, before, times=-1)
+            # As it would be counted once it was refused, or it would be admitted again at once.
+            if objection := admission.objection(replace(after, tile_runs=min(after.tile_runs, after.tiles)), worker):
+                self.assignments[name] = Assignment(
+                    name=name, tile_cost=after.tile_cost, refused=True, reason=objection
+                )
+            else:
+                self._count(name, worker, after)
+                self._update(name, on_trial=False, admitted_fps=after.reserved_fps)
 
     def admit_new_rates(self) -> None:
         """A stream that asks for more than fits keeps running, with what it had reserved."""
         for name, stream in self._streams.items():
             assignment, fps = self.assignments[name], stream.spec.declared_fps or 0.0
-            is_settled = fps == assignment.admitted_fps and not assignment.refused
+            is_settled = assignment.on_trial or (fps == assignment.admitted_fps and not assignment.refused)
             if is_settled or (worker := self._pool.workers.get(assignment.worker or "")) is None:
                 continue
             if (before := self._pool.demand(stream)) is None or worker.unschedulable or assignment.move:
                 continue
+            if assignment.admitted_fps is not None:  # It may have changed in this round.
+                before = replace(before, reserved_fps=assignment.admitted_fps)
             admission, after = self._admission, replace(before, reserved_fps=fps)
             self._count(name, worker.name, before, times=-1)
             if objection := admission.objection(after, worker.name) if fps > before.reserved_fps else None:
@@ -204,6 +228,24 @@ class _Planner:
         for name, assignment in self.assignments.items():
             if assignment.move and (no_migrator or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
+
+    def _leave_waiting(self, stream: StreamRecord, demand: Demand | None, why: Unplaced) -> None:
+        self._update(stream.name, worker=None, move=None, reason=why.reason, refused=why.refused)
+        if self.assignments[stream.name].admitted:
+            self._update(stream.name, admitted_for=cost_key(stream, self._records))
+        elif not (demand and demand.tile_cost):  # An edit has outdated its trial.
+            self._update(stream.name, tile_cost=None, on_trial=False)
+
+    def _admit_in_part(self, stream: StreamRecord, demand: Demand) -> bool:
+        """Only a source's frames can tell what its tiles cost. Room for the frames alone is enough to find that out."""
+        if not (stream.spec.source and stream.spec.tiles):
+            return False
+        fps = least_fps(stream.spec) if demand.tile_cost else least_fps(stream.spec) / (1 + demand.tile_runs)
+        if isinstance(worker := self._admission.place(replace(demand, reserved_fps=fps)), Unplaced):
+            return False
+        self._assign(stream.name, worker, _GONE, fps)
+        self._update(stream.name, on_trial=demand.tile_cost is None)
+        return True
 
     def _make_room(self, demand: Demand) -> str | None:
         """It starts at once, beside the streams that will leave. Only a migrator can move those."""
@@ -284,7 +326,7 @@ class _Planner:
     def _can_take(self, name: str) -> bool:
         return name in self._pool.workers and not self._pool.workers[name].unschedulable
 
-    def _assign(self, stream: str, worker: str, why: str) -> None:
+    def _assign(self, stream: str, worker: str, why: str, fps: float | None = None) -> None:
         old = self.assignments[stream]
         planned = old.move if old.move and old.move.target == worker else None
         moves = old.moves
@@ -292,12 +334,15 @@ class _Planner:
             move = planned or Move(source=old.worker, target=worker, reason=why, at=self._now)
             moves = (*moves, move)[-_MOVES_KEPT:]
         demand = self._pool.demand(self._streams[stream])
-        fps = demand.reserved_fps if demand else 0.0
+        if demand and fps is not None:
+            demand = replace(demand, reserved_fps=fps)
         self.assignments[stream] = Assignment(
             name=stream,
             worker=worker,
             moves=moves,
-            admitted_fps=fps,
+            admitted_fps=demand.reserved_fps if demand else 0.0,
+            on_trial=old.on_trial,
+            tile_cost=demand and demand.tile_cost,
             ingest=old.ingest,
             finished_source=old.finished_source,
         )

@@ -33,9 +33,9 @@ _FIXES: dict[Resource, str] = {
 def untimed_models(records: Records, membership: Membership) -> list[ModelRecord]:
     """Those that streams use, and of which nobody knows the speed."""
     profiles = records.profiles()
-    used = {stream.spec.model: records.model_of(stream) for stream in records.of(StreamRecord).values()}
-    models = filter(None, used.values())
-    return [each for each in models if not (membership.measurements(each.identity) or profiles[each.identity])]
+    streams = records.of(StreamRecord).values()
+    used = {name: model for stream in streams for name, model in records.models_of(stream).items()}
+    return [each for each in used.values() if not (membership.measurements(each.identity) or profiles[each.identity])]
 
 
 def predict_fit(records: Records, membership: Membership, replaced: Mapping[str, Demand] | None = None) -> LoadFit:
@@ -46,7 +46,14 @@ def predict_fit(records: Records, membership: Membership, replaced: Mapping[str,
         cause = f"no worker could time the model {untimed[0]} just now"
         return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
     cluster = _ImaginedCluster(records, membership, replaced or {})
-    whole = _Trial(cluster, {name: records.assignment(name).worker for name in cluster.demands})
+    places = {name: records.assignment(name).worker for name in cluster.demands}
+    whole = _Trial(cluster, places)
+    if whole.shortage and (unseen := _unseen_cameras(cluster)):
+        for name in unseen:
+            cluster.demands[name] = replace(cluster.demands[name], tile_runs=0.0, expected_bytes_per_s=0.0)
+        if not _Trial(cluster, places).shortage:
+            cause = f"it depends on how many tiles the frames of {unseen[0]} have, and at the most {whole.shortage[0]}"
+            return LoadFit(fits=None, reason=f"{cause}; apply it, which measures them, or set max_side")
     fit = LoadFit(
         fits=whole.shortage is None,
         reason=whole.shortage and "; ".join(whole.shortage),
@@ -58,6 +65,13 @@ def predict_fit(records: Records, membership: Membership, replaced: Mapping[str,
     boxes = sorted({heartbeat.host for heartbeat in cluster.heartbeats})
     vital = {box: why for box in boxes if (why := ", and ".join(_why_vital(cluster, whole, box)))}
     return fit.model_copy(update={"survives_any_box": not vital, "vital_boxes": vital})
+
+
+def _unseen_cameras(cluster: "_ImaginedCluster") -> list[str]:
+    """The streams with tiles that would run on trial, and whose frames could have any size."""
+    specs = {name: stream.spec for name, stream in cluster.records.of(StreamRecord).items()}
+    unmeasured = (name for name, demand in cluster.demands.items() if demand.tiles and not demand.tile_cost)
+    return [name for name in unmeasured if specs[name].source and not specs[name].max_side]
 
 
 def _why_vital(cluster: "_ImaginedCluster", whole: "_Trial", box: str) -> Iterator[str]:
@@ -77,7 +91,7 @@ class _ImaginedCluster:
         streams = {name: stream for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
         self.demands = dict(_demands(streams, Pool(records, membership), replaced))
         self.records = records.copy(without=Assignment)
-        identities = {demand.model_identity for demand in self.demands.values()}
+        identities = {identity for demand in self.demands.values() for identity in demand.identities}
         heard = filter(membership.is_heard, membership.members())
         self.heartbeats = [_with_models(member, identities, records, membership) for member in heard]
         measured = {name: each.decode_cores for one in membership.alive("ingest") for name, each in one.streams.items()}

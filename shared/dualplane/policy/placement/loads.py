@@ -16,7 +16,7 @@ from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import job_of, tenant_of
-from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
+from dualplane.schemas.records.cluster import Assignment, StreamRecord, TenantRecord, TileCost
 from dualplane.schemas.records.jobs import JobRecord, JobRun
 
 DRAINING = "is draining"
@@ -147,6 +147,10 @@ class Demand:
     """How many a frame has. Until one has run, the most that it may have."""
     tile_runs: float
     """What they take, in further runs of its model."""
+    tile_cost: TileCost | None
+    """None until it is measured."""
+    unmeasured: tuple[str, ...]
+    """The identities of its later models that have not run for it. Each counts for one object a frame."""
     extra_s: float
     """What a frame takes beyond its model's time."""
     extra_gpu_s: float
@@ -160,7 +164,8 @@ class Demand:
     @property
     def work(self) -> str:
         """As a refusal names it."""
-        return f"{self.model_name} with up to {self.tiles} tiles" if self.tiles else self.model_name
+        tiles = f"{self.tiles} tiles" if self.tile_cost else f"up to {self.tiles} tiles"
+        return f"{self.model_name} with {tiles}" if self.tiles else self.model_name
 
     def yields_to(self, other: "Demand") -> bool:
         """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
@@ -209,7 +214,12 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
     measured_fps = served_fps if report.at_limit else report.fps
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
     frame_bytes = report.bytes_per_s / report.fps if report.fps else report.frame_bytes
-    models, tiles = records.models_of(stream), expected_tiles(spec, model.input, report.frame_size)
+    models, tile_cost = records.models_of(stream), _tile_cost(stream, report, records) if spec.tiles else None
+    tiles = expected_tiles(spec, model.input, tile_cost.frame_size if tile_cost else report.frame_size)
+    tile_runs = tile_cost.runs if tile_cost else tiles
+    if report.tile_runs is None:  # An old timing may have been unlucky, and nothing corrects it while the stream waits.
+        tile_runs = min(tile_runs, tiles)
+    unmeasured = (models.get(stage.model) for key, stage in spec.model_stages.items() if not report.stage_s.get(key))
     usual_bytes = tiles * _TILE_BYTES or usual_bytes
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
@@ -231,13 +241,23 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         model_names=tuple(models),
         identities=tuple(each.identity for each in models.values()),
         tiles=tiles,
-        tile_runs=report.tile_runs if spec.tiles and report.tile_runs is not None else tiles,
+        tile_runs=tile_runs,
+        tile_cost=tile_cost,
+        unmeasured=tuple(each.identity for each in unmeasured if each),
         extra_s=report.extra_s,
         extra_gpu_s=report.gpu_s or sum(report.stage_s.get(stage, 0.0) for stage in spec.model_stages),
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
     )
+
+
+def _tile_cost(stream: StreamRecord, report: StreamReport, records: Records) -> TileCost | None:
+    """What an earlier worker measured holds until the stream is edited."""
+    if report.frame_size and report.tile_runs is not None:
+        return TileCost(frame_size=report.frame_size, runs=report.tile_runs)
+    is_edited = records.revision(Assignment, stream.name) != records.epoch(stream.name)
+    return None if is_edited else records.assignment(stream.name).tile_cost
 
 
 def cost_key(stream: StreamRecord, records: Records) -> str:

@@ -39,7 +39,7 @@ class Pool:
         self._records = records
         self._membership = membership
         self._profiles = records.profiles()
-        self._capacities = defaultdict[tuple[str, float, float, float, float], dict[str, Capacity]](dict)
+        self._capacities = defaultdict[tuple[object, ...], dict[str, Capacity]](dict)
         members = membership.alive("worker")
         self._frame_bytes = loads.usual_frame_bytes(records, members)
         self.thermal = loads.thermal_states(members)
@@ -116,9 +116,10 @@ class Pool:
         in_time = [name for name, cost in able.items() if not too_slow(demand, cost)]
         fitting = [name for name in in_time or able if admitted or not lacks_room(demand, workers[name], able[name])]
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
-        has_profile = fitting and self._profiles[demand.model_identity]
-        if able and not has_profile and not self._membership.measurements(demand.model_identity):
-            return Unplaced(f"model {demand.model_name} {BEING_MEASURED}", refused=False)
+        for identity in (demand.model_identity, *(() if admitted else demand.unmeasured)):
+            if able and not (fitting and self._profiles[identity]) and not self._membership.measurements(identity):
+                model = demand.model_names[demand.identities.index(identity)]
+                return Unplaced(f"model {model} {BEING_MEASURED}", refused=False)
         if not fitting:
             return self._refusal(demand, any_in_time=bool(in_time))
         without_jobs = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else workers
@@ -153,19 +154,23 @@ class Pool:
         return why_ruled_out(demand, worker) if admitted else self.why_not(demand, worker, any_in_time=False)
 
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
-        known, name, identity = self._known_capacities(demand), worker.name, demand.model_identity
-        if name not in known:
-            asked = identity, worker.member, self._profiles[identity]
-            runs = 1 + demand.tile_runs
-            frame_s = [runs * each_s + demand.extra_s for each_s in self._membership.service_s(*asked)]
-            gpu_s = [each_s and runs * each_s + demand.extra_gpu_s for each_s in self._membership.gpu_s(*asked)]
-            known[name] = loads.capacity(worker.member, frame_s, gpu_s, demand.deadline_s)
-        return known[name]
+        known, member = self._known_capacities(demand), worker.member
+        if worker.name not in known:
+            frame_s = [each_s + demand.extra_s for each_s in self._models_s(self._membership.service_s, demand, member)]
+            own_s = self._models_s(self._membership.gpu_s, demand, member)
+            gpu_s = [each_s and each_s + demand.extra_gpu_s for each_s in own_s]
+            known[worker.name] = loads.capacity(member, frame_s, gpu_s, demand.deadline_s)
+        return known[worker.name]
+
+    def _models_s(self, times_s: Callable[..., list[float]], demand: Demand, worker: Member) -> list[float]:
+        """By device, for a frame with its tiles, and for the later models that `extra_s` does not cover yet."""
+        models = (times_s(each, worker, self._profiles[each]) for each in (demand.model_identity, *demand.unmeasured))
+        return [(1 + demand.tile_runs) * own_s + sum(later_s) for own_s, *later_s in zip(*models, strict=True)]
 
     def _known_capacities(self, demand: Demand) -> dict[str, Capacity]:
         """By worker, for all streams that cost the same."""
-        identity = demand.model_identity
-        return self._capacities[identity, demand.tile_runs, demand.extra_s, demand.extra_gpu_s, demand.deadline_s]
+        runs = demand.model_identity, demand.tile_runs, demand.unmeasured
+        return self._capacities[runs, demand.extra_s, demand.extra_gpu_s, demand.deadline_s]
 
 
 PlacementPolicy = Callable[[Records, Membership], Pool]

@@ -171,10 +171,11 @@ class _Trial:
         """For as many objects as a frame has now, and at least one where it costs more: an empty scene fills again."""
         old, new = self._before.of(StreamRecord)[change.stream.name], change.stream
         report = change.worker.streams.get(new.name)
-        for key in {**old.spec.model_stages, **new.spec.model_stages}:
+        stage_s = report.stage_s if report else {}
+        for key in filter(stage_s.get, old.spec.model_stages):  # The others count as `unmeasured`.
             old_s = self._object_s(self._before, old, key, change.worker)
             added_s = self._object_s(self._after, new, key, change.worker) - old_s
-            objects = report.stage_s.get(key, 0.0) / old_s if report and old_s else 0.0
+            objects = stage_s[key] / old_s if old_s else 0.0
             yield added_s * (max(objects, 1.0) if added_s > 0 else objects)
 
     def _object_s(self, records: Records, stream: StreamRecord, key: str, worker: Member) -> float:

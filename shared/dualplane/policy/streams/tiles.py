@@ -36,6 +36,12 @@ def _spans(length: int, side: int, overlap: float) -> list[tuple[int, int]]:
     return [(start, start + side) for start in starts]
 
 
+def least_fps(spec: StreamSpec) -> float:
+    """What must fit after a trial. Nobody asked for a default rate, and the cost of moving tiles comes and goes."""
+    fps = spec.declared_fps or 0.0
+    return min(fps, spec.min_fps) if spec.fps is None or spec.has_moving_tiles else fps
+
+
 def expected_tiles(spec: StreamSpec, model: ModelInput | None, source: tuple[int, int] | None) -> int:
     """How many a frame has, from the `source`'s own size. While that is not known, the most that it may have."""
     if (settings := spec.tile_settings) is None:

@@ -25,7 +25,7 @@ def running(**spec):
     """Four streams of 10 frames/s on the box `a`, which takes 90."""
     cluster = FakeCluster()
     cluster.put(OTHER)
-    cluster.box("a", CPU, loaded(CPU, 0.01))
+    cluster.box("a", CPU, loaded(CPU, 0.01), loaded(CPU, 0.001, model=OTHER))
     for name in STREAMS:
         cluster.stream(name, **{"fps": 10} | spec)
     assert set(cluster.schedule().values()) == {"a"}
