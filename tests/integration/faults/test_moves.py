@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 
+import numpy as np
 import pytest
+import simplejpeg
 
 from dualplane.client import InvalidInput
 from dualplane.media.files.reader import demo_clip, read_frames
@@ -67,6 +69,34 @@ async def test_track_ids_with_20_moves_in_the_clip_equal_those_with_none(cluster
     assert 1 < len(set(ids)) < len(ids) / 3
     assert (len(workers["default/still"]), len(workers["default/moved"])) == (1, 21)
     assert tracks["default/moved"] == tracks["default/still"]
+
+
+async def test_moving_tiles_give_the_same_tracks_through_a_move_and_a_crash(local, cluster, mover, tmp_path):
+    """The tiles on the right never change, so each worker finds their square only once."""
+    frames = []
+    for left in range(70, 130, 5):  # Across a seam.
+        pixels = np.zeros((128, 640, 3), np.uint8)
+        pixels[40:72, left : left + 32] = pixels[60:92, 570:602] = 255
+        frames.append(simplejpeg.encode_jpeg(pixels, quality=95))
+    spec = "{model: squares, delivery: lossless, track: true, tiles: {moving: true}}"
+    await apply(local, tmp_path, f"version: 1\nstreams: {{calm: {spec}, shaken: {spec}}}")
+    seen = {"default/calm": [], "default/shaken": []}
+    for name, got in seen.items():
+        async with cluster.subscribe(name) as results, cluster.publish(name) as stream:
+            for number, image in enumerate(frames):
+                await stream.send(image, captured_at=number / 5)
+                if name == "default/shaken" and number == 8:
+                    local.services[got[-1].worker].kill()
+                got += await take(results, 1)
+                if name == "default/shaken" and number == 3:
+                    await mover.move(name, "worker-1" if await mover.settled(name) == "worker-2" else "worker-2")
+        await cluster.delete_stream(name, force=True)
+    calm, shaken = (
+        [[(each.box, each.track_id) for each in result.detections] for result in got] for got in seen.values()
+    )
+    assert len(list(itertools.groupby(result.worker for result in seen["default/shaken"]))) == 3
+    assert shaken == calm
+    assert {70 + 5 * 11, 570} <= {round(box[0]) for box, _ in calm[-1]}
 
 
 @pytest.mark.slow
