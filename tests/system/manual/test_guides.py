@@ -13,7 +13,7 @@ import pytest
 from tests.support.fakes.webhooks import receiving
 from tests.support.manual import Reader, blocks_of, not_run, output_of, steps_of, walking_camera, write_clone
 from tests.support.paths import PROJECT
-from tests.support.samples.models import write_yolox
+from tests.support.samples.models import square_jpeg, write_classifier, write_yolox
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.brokers
@@ -98,6 +98,21 @@ def test_models(reader):
     assert "person" in output_of(printed, "dualplane model try")
     assert "yolox" in printed["dualplane model inspect ./described.onnx"]
     assert all((reader.folder / name).exists() for name in ("previews", "nano.png", "yolox_int8.onnx"))
+
+
+def test_small_objects(reader):
+    write_yolox(reader.folder / "yolox_nano.onnx")
+    (reader.folder / "yard.jpg").write_bytes(square_jpeg(200, 40, size=(320, 128)))
+    main = {"rtsp://camera.example/main": "./door.mp4"}
+    printed = reader.follow("docs/guides/small-objects.md", main)
+    assert "person" in next(output for command, output in printed.items() if command.endswith("--tiles"))
+    assert "warning" not in printed["dualplane apply -f tiles.yaml"]
+
+
+def test_re_identify(reader):
+    write_classifier(reader.folder / "reid.onnx", described=False)
+    (reader.folder / "hall.mp4").symlink_to(reader.folder / "door.mp4")
+    reader.follow("docs/guides/re-identify.md")
 
 
 def test_programs(reader):
