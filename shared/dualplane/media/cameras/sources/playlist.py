@@ -2,13 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import m3u8
 
 from dualplane.media.cameras.capture import CameraFault
 
-_ATTRIBUTE = re.compile(r'([A-Z0-9-]+)=(?:"([^"]*)"|([^,]*))')
+# The library refuses a whole playlist for a flaw in any tag, so it gets only those that are used here.
+_UNUSED_TAG = re.compile(
+    r"^#(?!EXTINF|EXT-X-(TARGETDURATION|MEDIA-SEQUENCE|ENDLIST|PLAYLIST-TYPE|MAP|KEY|BYTERANGE|GAP|STREAM-INF)).*"
+    r"|(?<=TARGETDURATION:\d)\.\d*|(?<=TARGETDURATION:\d\d)\.\d*",
+    re.MULTILINE,
+)
 _SOUND_CODECS = ("mp4a", "ac-3", "ec-3", "opus", "flac", "alac")
 _MOST_SEGMENT_S = 60.0
 
@@ -66,53 +73,35 @@ def is_playlist(head: bytes) -> bool:
 def parse_playlist(data: bytes) -> Playlist:
     try:
         if is_playlist(data):
-            return _parse(data.decode("utf-8-sig", "replace"))
+            return _playlist(m3u8.parse(_UNUSED_TAG.sub("", data.decode("utf-8-sig", "replace"))))
     except (ValueError, KeyError, OverflowError):
         pass
     raise CameraFault("unreadable", "the playlist is not valid HLS; check that a player opens the URL")
 
 
-def _parse(text: str) -> Playlist:
-    playlist, number, offset, is_master = Playlist(), 0, 0, False
-    header: Resource | None = None
-    keys: dict[str, dict[str, str]] = {}
-    tags: dict[str, str] = {}  # Since the last URI.
-    for line in filter(None, map(str.strip, text.splitlines())):
-        tag, _, value = line.partition(":")
-        if tag == "#EXT-X-TARGETDURATION":
-            playlist.target_s = _seconds(value)
-        elif tag == "#EXT-X-MEDIA-SEQUENCE":
-            number = int(value)
-        elif tag == "#EXT-X-ENDLIST" or line == "#EXT-X-PLAYLIST-TYPE:VOD":
-            playlist.has_ended = True
-        elif tag == "#EXT-X-MAP":
-            stated = _attributes(value)
-            header = Resource(stated["URI"], _part(stated.get("BYTERANGE"), 0))
-        elif tag == "#EXT-X-KEY":
-            stated = _attributes(value)
-            keys = {} if stated["METHOD"] == "NONE" else keys | {stated.get("KEYFORMAT", "identity"): stated}
-        elif line.startswith("#"):
-            tags[tag] = value
-        elif "#EXT-X-STREAM-INF" in tags:
-            playlist.variants |= _variant(line, _attributes(tags["#EXT-X-STREAM-INF"]))
-            is_master, tags = True, {}
-        else:
-            duration_s, part = _seconds(tags["#EXTINF"].partition(",")[0]), _part(tags.get("#EXT-X-BYTERANGE"), offset)
-            segment = HlsSegment(number, duration_s, Resource(line, part), header, _key(keys), "#EXT-X-GAP" in tags)
-            playlist.segments.append(segment)
-            playlist.target_s = max(playlist.target_s, duration_s)
-            number, offset, tags = number + 1, part.stop if part else 0, {}
-    if is_master and not playlist.variants:
+def _playlist(parsed: dict[str, Any]) -> Playlist:
+    variants = {
+        each["uri"]: _quality(each["stream_info"]) for each in parsed["playlists"] if _has_video(each["stream_info"])
+    }
+    if parsed["playlists"] and not variants:
         raise CameraFault("unreadable", "the playlist has only sound; give the URL of one with video")
-    return playlist
+    segments = list(_segments(parsed))
+    target_s = max([_seconds(parsed.get("targetduration", 0)), *(each.duration_s for each in segments)])
+    return Playlist(variants, segments, target_s, parsed["is_endlist"] or parsed["playlist_type"] == "vod")
 
 
-def _attributes(value: str) -> dict[str, str]:
-    return {name: quoted or plain.strip() for name, quoted, plain in _ATTRIBUTE.findall(value)}
+def _segments(parsed: dict[str, Any]) -> Iterator[HlsSegment]:
+    part = None
+    for number, each in enumerate(parsed["segments"], parsed["media_sequence"] or 0):
+        if "uri" in each:  # Or the server is still writing the line.
+            part, stated = _part(each.get("byterange"), part.stop if part else 0), each.get("init_section")
+            header = Resource(stated["uri"], _part(stated.get("byterange"), 0)) if stated else None
+            media, key = Resource(each["uri"], part), _key(each.get("key"))
+            yield HlsSegment(number, _seconds(each["duration"]), media, header, key, bool(each["gap_tag"]))
 
 
-def _seconds(text: str) -> float:
-    return min(seconds, _MOST_SEGMENT_S) if (seconds := float(text)) > 0 else 0.0
+def _seconds(stated: float) -> float:
+    return min(stated, _MOST_SEGMENT_S) if stated > 0 else 0.0
 
 
 def _part(text: str | None, following: int) -> range | None:
@@ -123,16 +112,18 @@ def _part(text: str | None, following: int) -> range | None:
     return range(start, start + int(length))
 
 
-def _variant(uri: str, stated: dict[str, str]) -> dict[str, tuple[int, int]]:
-    if all(codec.strip().lower().startswith(_SOUND_CODECS) for codec in stated.get("CODECS", "").split(",")):
-        return {}
-    pixels = math.prod(map(int, stated.get("RESOLUTION", "0").lower().split("x")))
-    return {uri: (pixels, int(float(stated.get("BANDWIDTH", 0))))}
+def _has_video(variant: dict[str, Any]) -> bool:
+    return not all(codec.strip().lower().startswith(_SOUND_CODECS) for codec in variant.get("codecs", "").split(","))
 
 
-def _key(keys: dict[str, dict[str, str]]) -> SegmentKey | None:
-    if not keys:
+def _quality(variant: dict[str, Any]) -> tuple[int, int]:
+    sides = re.findall(r"\d+", variant.get("resolution", "0"))
+    return math.prod(map(int, sides)), variant.get("bandwidth", 0)
+
+
+def _key(stated: dict[str, str] | None) -> SegmentKey | None:
+    if not stated or stated["method"] == "NONE":
         return None
-    if (stated := keys.get("identity", {})).get("METHOD") != "AES-128":
+    if (stated["method"], stated.get("keyformat", "identity")) != ("AES-128", "identity"):
         raise CameraFault("unreadable", "the stream is encrypted with DRM or SAMPLE-AES; serve it with AES-128 or none")
-    return SegmentKey(stated["URI"], int(stated["IV"], 16).to_bytes(16) if "IV" in stated else None)
+    return SegmentKey(stated["uri"], int(stated["iv"], 16).to_bytes(16) if "iv" in stated else None)

@@ -4,7 +4,8 @@ from dualplane.media.cameras.capture import CameraFault
 from dualplane.media.cameras.sources.playlist import HlsSegment, Resource, SegmentKey, parse_playlist
 
 LIVE = """\ufeff#EXTM3U\r
-#EXT-X-TARGETDURATION:2
+#EXT-X-TARGETDURATION:2.0
+#EXT-X-PROGRAM-DATE-TIME:not used, so it may be wrong
 #EXT-X-MEDIA-SEQUENCE:7
 #EXT-X-MAP:URI="head,er.mp4",BYTERANGE="10@0"
 #EXT-X-GAP
@@ -35,7 +36,7 @@ def test_a_media_playlist_gives_each_segment_what_it_needs():
 
 @pytest.mark.parametrize(
     ("end", "played", "first"),
-    [("", None, 9), ("", 7, 9), ("", 9, 10), ("#EXT-X-ENDLIST", None, 7), ("#EXT-X-ENDLIST", 7, 8)],
+    [("#EXTINF:1,", None, 9), ("", 7, 9), ("", 9, 10), ("#EXT-X-ENDLIST", None, 7), ("#EXT-X-ENDLIST", 7, 8)],
 )
 def test_a_connection_starts_at_the_present_and_repeats_nothing(end, played, first):
     assert parse_playlist((LIVE + end).encode()).first_number(lambda each: each.number == played) == first
@@ -59,7 +60,7 @@ small.m3u8
     [
         ("<html>", "not valid HLS"),
         ("#EXTM3U\n#EXTINF:soon\na.ts", "not valid HLS"),
-        ("#EXTM3U\na.ts", "not valid HLS"),
+        ("#EXTM3U\n#EXT-X-MAP:\n#EXTINF:1\na.ts\n#EXT-X-KEY:URI", "not valid HLS"),
         ('#EXTM3U\n#EXT-X-STREAM-INF:CODECS="ac-3"\na.m3u8', "only sound"),
         ('#EXTM3U\n#EXT-X-KEY:METHOD=SAMPLE-AES,URI="k"\n#EXTINF:1\na.ts', "encrypted"),
     ],
