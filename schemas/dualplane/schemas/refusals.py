@@ -6,7 +6,8 @@ Every way in words pydantic's findings here. Nothing of a value but one characte
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from itertools import pairwise
+from typing import Any, get_args
 
 from pydantic import BaseModel
 
@@ -68,8 +69,13 @@ def likeliest(findings: Iterable[Finding]) -> Finding:
 
 def keys_of(location: Iterable[object]) -> tuple[str, ...]:
     """Those that the user wrote."""
-    models = {model.__name__ for model in _subclasses(BaseModel)}
-    return tuple(key for key in map(str, location) if key not in models and not _BRANCH.fullmatch(key))
+    models = list(_subclasses(BaseModel))
+    names, tags = {model.__name__ for model in models}, {tag for model in models for tag in _tags(model)}
+    return tuple(
+        key
+        for before, key in pairwise(["", *map(str, location)])
+        if key not in names and (before, key) not in tags and not _BRANCH.fullmatch(key)
+    )
 
 
 def advice_for(finding: Finding) -> str:
@@ -140,6 +146,13 @@ def _spelt_out(characters: str, conjunction: str = "and") -> str:
     parts = re.findall(f"{'|'.join(_RANGES)}|[^\\\\]", characters)
     *others, last = (_RANGES.get(part, repr(part)) for part in parts)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def _tags(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
+    """Each field that is a tagged union, with each of its tags."""
+    for name, field in model.model_fields.items():
+        for branch in get_args(field.annotation) if isinstance(field.discriminator, str) else ():
+            yield from ((name, tag) for tag in get_args(branch.model_fields[field.discriminator].annotation))
 
 
 def _subclasses(model: type[BaseModel]) -> Iterator[type[BaseModel]]:

@@ -8,6 +8,7 @@ from pydantic import Field
 from pydantic_core import PydanticKnownError
 from pydantic_core._pydantic_core import list_all_errors
 
+from dualplane.schemas.api.jobs import JobRequest
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, validated
 from dualplane.schemas.names import PlainName, ScopedName
@@ -85,6 +86,11 @@ def test_a_refusal_names_the_key_and_the_character_or_the_limit(check, fields, s
     with pytest.raises(InvalidInput) as refusal:
         check(fields)
     assert said in str(refusal.value)
+
+
+def test_the_type_of_a_job_is_no_key():
+    with pytest.raises(InvalidInput, match=r"^work\.start: 'soon' is not a date"):
+        validated(JobRequest, work={"type": "video", "file": "0" * 32, "model": "m", "start": "soon"})
 
 
 def keys_under(wanted, depth=0):
