@@ -1,11 +1,11 @@
 """Makes the plan of a video job from its uploads, and its report from its log."""
 
 import asyncio
-import io
-from collections.abc import Sequence
-from pathlib import Path
+import contextlib
+from collections import defaultdict
 
 from dualplane.gateway.jobs.files import JobFiles
+from dualplane.media.files.headers import HeaderReader
 from dualplane.policy.videos.segments import Upload, plan_segments
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.jobs import FileReport, Grouping, VideoFile, VideoReport, VideoRequest, VideoWork
@@ -18,25 +18,19 @@ from dualplane.schemas.site.spec import StreamSpec
 _NOT_UPLOADED = "the file is empty, or could not be opened; copy it again, and check its permissions"
 
 
-class _NamelessFile(io.FileIO):
-    """So that no error shows a path of the gateway's."""
-
-    def __str__(self) -> str:
-        return "the file"
-
-
 class VideoPlanner:
     """Reads the headers of uploaded videos."""
 
     def __init__(self, files: JobFiles) -> None:
         self._files = files
-        self._reading = asyncio.Lock()
-        """Jobs take turns file by file, so a large folder neither takes all threads nor holds up a small job."""
+        self._reading = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """By tenant, so that each has one reading process at most, and its slow files hold up no other tenant."""
 
     async def plan(self, tenant: str, request: VideoRequest, settings: StreamSpec) -> VideoPlan:
         zone = time_zone(request.timezone)
         start = unix_time(date_and_time(request.start), zone) if request.start else None
-        uploads = await self._read(tenant, request.videos)
+        async with self._reading[tenant], contextlib.aclosing(HeaderReader()) as reader:
+            uploads = [await self._read(reader, tenant, video) for video in request.videos]
         segments = await asyncio.to_thread(plan_segments, uploads, start, zone, wall_s())
         return VideoPlan(segments=segments, timezone=request.timezone, lines=[*settings.lines], zones=[*settings.zones])
 
@@ -53,30 +47,17 @@ class VideoPlanner:
         await asyncio.to_thread(self._files.save_plan, job.name, plan := VideoPlan(segments=[timeless]))
         return plan
 
-    async def _read(self, tenant: str, videos: Sequence[VideoFile]) -> list[Upload]:
-        uploads = []
-        for video in videos:
-            if video.file is None:
-                uploads.append(Upload(None, video.name, None, _NOT_UPLOADED))
-                continue
-            try:
-                async with self._reading:
-                    uploads.append(await asyncio.to_thread(_described, video, self._files.video(tenant, video.file)))
-            except FileNotFoundError:
-                raise NotFound(
-                    f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
-                ) from None
-        return uploads
-
-
-def _described(video: VideoFile, path: Path) -> Upload:
-    from dualplane.media.files.video import describe_video  # FFmpeg is large, and many gateways never need it.
-
-    with _NamelessFile(path) as file:
+    async def _read(self, reader: HeaderReader, tenant: str, video: VideoFile) -> Upload:
+        if video.file is None:
+            return Upload(None, video.name, None, _NOT_UPLOADED)
         try:
-            return Upload(video.file, video.name, describe_video(file))
+            return Upload(video.file, video.name, await reader.describe(self._files.video(tenant, video.file)))
         except InvalidInput as error:
             return Upload(video.file, video.name, None, str(error))
+        except FileNotFoundError:
+            raise NotFound(
+                f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
+            ) from None
 
 
 def video_report(files: JobFiles, job: str, by: Grouping | None) -> VideoReport:
