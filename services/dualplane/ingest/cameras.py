@@ -6,11 +6,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dualplane.ingest.played_marks import PlayedMarks
 from dualplane.ingest.publisher import CoreMeter, SourcePublisher
 from dualplane.ingest.spooling import SendQueue, SpoolManager
 from dualplane.media.cameras.camera import Camera, ReaderLauncher
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.sealing import CannotOpen, unseal
+from dualplane.runtime.control.store import Store
 from dualplane.runtime.delivery.producer import Producer, new_run_id
 from dualplane.runtime.service.timing import first_to_end, now_s
 from dualplane.schemas.control.heartbeat import StreamReport
@@ -33,6 +35,9 @@ class CameraPublisher(SourcePublisher):
     _launcher: ReaderLauncher
     _spools: SpoolManager
     _on_change: Callable[[], None]
+    _store: Store
+    _keys: Keys
+    _service: str
     _meter: CoreMeter = field(default_factory=CoreMeter)
     _camera: Camera | None = None
 
@@ -64,15 +69,19 @@ class CameraPublisher(SourcePublisher):
         with contextlib.suppress(Unavailable):
             await producer.take_lease()
         producer.resume(SendPosition(run=new_run_id()))
+        marks = PlayedMarks(self._store, self._keys, self.assignment, self._service, producer.run)
+        played = await marks.load()
         async with self._spools.opened(self.stream, producer.run, self.assignment.spec.delivery) as send_queue:
             self._state, self._reason = "running", None
             spec = self.assignment.spec
             camera = Camera(self._launcher, spec, spec.declared_fps, send_queue.buffer, self._changed)
+            camera.played = played
             camera.resize(self._sizing)
             self._camera, self._meter = camera, CoreMeter()
             saving = send_queue.keep_saving(lambda: self._spools.room_bytes(self.stream))
             try:
-                await first_to_end(camera.run(), saving, self._send_all(camera, send_queue, producer))
+                sending = self._send_all(camera, send_queue, producer)
+                await first_to_end(camera.run(), saving, sending, marks.keep_saving(camera))
             except asyncio.CancelledError:
                 with contextlib.suppress(DualplaneError, TimeoutError):
                     async with asyncio.timeout(_LAST_SEND_S):

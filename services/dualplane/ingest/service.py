@@ -136,7 +136,16 @@ class Ingest(Service[AssignmentUpdate]):
             return JobPublisher(assignment, self._data, self._files, job)
         if is_camera(assignment.spec.source or ""):
             assert self._spools
-            return CameraPublisher(assignment, self._data, self._launcher, self._spools, self.heartbeat_now)
+            return CameraPublisher(
+                assignment,
+                self._data,
+                self._launcher,
+                self._spools,
+                self.heartbeat_now,
+                self._store,
+                self._keys,
+                self.name,
+            )
         return RecordingPublisher(assignment, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:

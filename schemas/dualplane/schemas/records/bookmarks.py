@@ -1,6 +1,7 @@
 """What an ingest service saves, so that it or another can go on with a recording or a spool in the same run."""
 
-from typing import ClassVar
+import hashlib
+from typing import ClassVar, Self
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.records.base import Record
@@ -58,6 +59,19 @@ class Playhead(Value):
     """What is missing from the recording, once that is known."""
 
 
+class PlayedMark(Value):
+    """How far a stream was played, where a server would send the same video to the next connection again."""
+
+    digest: str
+    """Of a segment, or of a file's version."""
+    packets: int | None = None
+    """How many of a file's may have been played. None stands for all."""
+
+    @classmethod
+    def of(cls, *place: object) -> Self:
+        return cls(digest=hashlib.sha256(repr(place).encode()).hexdigest())
+
+
 class BookmarkRecord(Record):
     """Where the recording of the stream of this name stands. The ingest service with its lease writes it."""
 
@@ -75,6 +89,8 @@ class BookmarkRecord(Record):
     """A frame below this `seq` may have been sent with `sampling`, and is the same frame when it is sent again."""
     stopped: bool = False
     """The writer sent nothing after it wrote this."""
+    played: PlayedMark | None = None
+    """In place of the playhead, for a source on a web server."""
 
 
 class SpoolState(Message):

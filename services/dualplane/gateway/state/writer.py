@@ -12,6 +12,7 @@ from dualplane.gateway.queues.manager import QueueManager, retires_frame_queue
 from dualplane.gateway.queues.retirement import would_lose_leave_events
 from dualplane.gateway.state.site_plan import Step, tenants
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership, steady_period_s
+from dualplane.policy.cluster.secret_fields import without_camera_secrets
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
@@ -172,7 +173,7 @@ class StateWriter:
         """A bookmark goes with its stream or its source, so that either plays from the start when it is back."""
         for attempts_left in reversed(range(_BOOKMARK_ATTEMPTS)):
             bookmark, record = self.records.of(BookmarkRecord).get(stream), self.records.of(StreamRecord).get(stream)
-            if bookmark is None or (record and record.spec.source == bookmark.source):
+            if bookmark is None or (record and without_camera_secrets(record.spec).source == bookmark.source):
                 return
             try:
                 await self._store.delete(BookmarkRecord, stream)

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from dualplane.media.cameras import messages
 from dualplane.media.cameras.buffer import CameraBuffer
-from dualplane.media.cameras.capture import ENDED, HARDWARE_FIX, UNTRUSTED, PlayedMark
+from dualplane.media.cameras.capture import ENDED, HARDWARE_FIX, UNTRUSTED
 from dualplane.media.cameras.messages import (
     ReaderConfig,
     ReaderFailure,
@@ -28,6 +28,7 @@ from dualplane.media.cameras.messages import (
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import decode
 from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import CameraState, SourceOptions, is_video_camera
 from dualplane.schemas.wire.frames import Origin
 
@@ -223,6 +224,8 @@ class Camera:
         self.decoded_on: str | None = None
         self.is_behind = False
         """Its reader is too slow for it."""
+        self.played: PlayedMark | None = None
+        self.has_played_on = asyncio.Event()
         self.buffer = buffer
         self._launcher = launcher
         self._config = _config_of(options, fps)
@@ -232,7 +235,6 @@ class Camera:
         self._connection: asyncio.Timeout | None = None
         self._reader: ReaderConnection | None = None
         self._sizing: FrameSizing | None = None
-        self._played: PlayedMark | None = None
         self._still = Origin(status="still")
 
     def resize(self, sizing: FrameSizing) -> None:
@@ -270,7 +272,7 @@ class Camera:
             await asyncio.sleep(pause_s(failures, self.state, rng))
 
     async def _follow_connection(self) -> None:
-        known = {"frozen": self.state == "frozen", "sizing": self._sizing, "played": self._played}
+        known = {"frozen": self.state == "frozen", "sizing": self._sizing, "played": self.played}
         config = self._config.model_copy(update=known)
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
@@ -290,7 +292,8 @@ class Camera:
                 if isinstance(report, ReaderLag):
                     self.is_behind = report.is_behind
                 elif isinstance(report, ReaderProgress):
-                    self._played = report.played
+                    self.played = report.played
+                    self.has_played_on.set()
                 self._add_frames(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()

@@ -1,12 +1,10 @@
 """What every kind of camera yields, and how it fails. Needs only the base install, since the CLI imports it."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from dualplane.schemas.codec import Value
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
 
 if TYPE_CHECKING:  # It needs OpenCV.
@@ -18,7 +16,7 @@ ANSWER_S = 20.0
 
 UNTRUSTED = "the camera's certificate is not trusted; install its authority, or set verify_tls: false"
 HARDWARE_FIX = "or set decode_on: cpu"
-ENDED = "the stream has ended, and all of it was played; start it again on its server, or delete it here"
+ENDED = "the stream has ended, and is not played twice; start it again on its server, or delete it here"
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,6 @@ class CapturedFrame:
     is_key: bool = True
     stamp: int | None = None
     decoded_on: str = "cpu"
-
-
-class PlayedMark(Value):
-    """How far a stream was played, where a server would send the same video to the next connection again."""
-
-    digest: str
-
-    @classmethod
-    def of(cls, *place: object) -> Self:
-        return cls(digest=hashlib.sha256(repr(place).encode()).hexdigest())
 
 
 class CameraFault(Exception):

@@ -8,12 +8,13 @@ from typing import NamedTuple, TypeAlias
 import av
 from av.codec.hwaccel import HWAccel
 
-from dualplane.media.cameras.capture import HARDWARE_FIX, CameraFault, CapturedFrame, PlayedMark
+from dualplane.media.cameras.capture import HARDWARE_FIX, CameraFault, CapturedFrame
 from dualplane.media.cameras.nal import PacketClassifier, PacketRole
 from dualplane.media.frames.pictures import Picture
 from dualplane.media.frames.pixel_aspect import PixelAspect
 from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.headers import MAX_PADDED_PIXELS, check_size
+from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import DecodeOn
 
 VideoPacket: TypeAlias = "av.Packet[av.VideoStream]"
@@ -108,6 +109,12 @@ class PacketDecoder:
         self._choose_device(packet)
         with contextlib.suppress(av.FFmpegError):
             return self._captured(self._codec.decode(packet))
+        return []
+
+    def drain(self) -> list[CapturedFrame]:
+        """The frames that have not come out yet, for when the video has ended."""
+        with contextlib.suppress(av.FFmpegError):
+            return self._captured(self._codec.decode(None))
         return []
 
     def decode_alone(self, packet: VideoPacket) -> CapturedFrame | None:

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from pydantic import Field, StrictBytes
 
-from dualplane.media.cameras.capture import PlayedMark
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, encode
+from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import CameraState, Polygon, SourceOptions
 
 LENGTH_BYTES = 4

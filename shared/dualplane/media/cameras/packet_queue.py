@@ -20,6 +20,7 @@ _CATCH_UP_SPEED = 2  # In a burst, frames would wait at the worker until they we
 _MOST_OWED = 8
 _KEY_CHECK_S = 0.5
 _JITTER_FRAMES = 0.25
+_DRAIN_STEP_S = 0.001  # Only to keep their times in order.
 
 
 class ArrivedFrame(NamedTuple):
@@ -91,6 +92,12 @@ class PacketQueue:
         if self._skips_to_keys or self._is_catching_up:
             self._skips_to_keys = False
             yield from self._decode_held(math.inf)
+
+    def drain(self, now_s: float) -> Iterator[ArrivedFrame]:
+        """As `finish`, and then the frames that B-frames or threads keep in the decoder. No packet may follow."""
+        yield from self.finish()
+        for number, capture in enumerate(self._decoder.drain()[: self._owed] if self._owed else ()):
+            yield ArrivedFrame(capture, now_s + number * _DRAIN_STEP_S, is_sampled=True)
 
     @property
     def _is_reordered(self) -> bool:

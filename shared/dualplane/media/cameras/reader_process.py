@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn, TypeVar
 
 from dualplane.media.cameras import messages
-from dualplane.media.cameras.capture import CameraFault, CapturedFrame, PlayedMark
+from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.cameras.decoder import PacketDecoder, SourceItem, VideoTrack
 from dualplane.media.cameras.freeze_detection import FreezeDetector
 from dualplane.media.cameras.messages import (
@@ -37,6 +37,7 @@ from dualplane.media.frames.sampling import IMAGES_FPS, ArrivalSampler
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, decode
 from dualplane.schemas.limits import MAX_FRAME_BYTES
+from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE
 
 M = TypeVar("M", bound=Message)
@@ -158,7 +159,7 @@ class _CameraReader:
             before, motion = self._packets, self._encoder.motion
             gate = self._encoder.gate if motion and motion.keyframes else None
             self._packets = PacketQueue(self._decoder, self._sampler, gate)
-            return before.finish() if before else ()
+            return before.drain(now_s) if before else ()
         assert self._packets, "a source yields its track first"
         if item.pts is not None and item.time_base:
             self._lag.note_packet(float(item.pts * item.time_base), now_s)
@@ -216,7 +217,7 @@ class _CameraReader:
     def _fail(self, fault: CameraFault) -> NoReturn:
         with self._lock:
             with contextlib.suppress(Exception):  # The fault that is told is the first.
-                self._handle_all(self._packets.finish() if self._packets else ())
+                self._handle_all(self._packets.drain(time.monotonic()) if self._packets else ())
             with contextlib.suppress(OSError):
                 self._send(ReaderFailure(state=fault.state, reason=str(fault)))
             os._exit(0)

@@ -10,12 +10,13 @@ import av
 import httpx
 
 from dualplane.media.cameras import capture
-from dualplane.media.cameras.capture import CameraFault, PlayedMark
+from dualplane.media.cameras.capture import CameraFault
 from dualplane.media.cameras.decoder import SourceItem
 from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, SIGNATURE_BYTES, demux, video_format
 from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient
 from dualplane.media.cameras.sources.pacing import Pacer
 from dualplane.media.cameras.sources.playlist import HlsSegment, Playlist, Resource, parse_playlist
+from dualplane.schemas.records.bookmarks import PlayedMark
 
 _POLL_S = 0.5
 _LEAST_PATIENCE_S = 6.5
@@ -77,7 +78,7 @@ class HlsReader:
 
     def _mark(self, segment: HlsSegment) -> PlayedMark:
         """Not by its URI, which may name the viewer's session."""
-        return PlayedMark.of(self._client.source, segment.number, segment.duration_s)
+        return PlayedMark.of(segment.number, segment.duration_s)
 
     def _reload(self) -> Iterator[None]:
         data, self._url = yield from self._fetch(self._url, None, _MOST_PLAYLIST_BYTES)

@@ -11,7 +11,7 @@ import av
 import httpx
 
 from dualplane.media.cameras import capture
-from dualplane.media.cameras.capture import CameraFault, CapturedFrame, PlayedMark
+from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.cameras.decoder import SourceItem
 from dualplane.media.cameras.sources import demuxing
 from dualplane.media.cameras.sources.hls import HlsReader
@@ -22,12 +22,14 @@ from dualplane.media.cameras.sources.playlist import is_playlist
 from dualplane.media.frames.pictures import RgbPicture
 from dualplane.media.frames.pixel_aspect import SQUARE, jpeg_aspect
 from dualplane.media.images.codec import decode_image
+from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import SourceOptions
 
 SNAPSHOTS = "snapshots over HTTP"
 _MJPEG = "MJPEG over HTTP"
 _HEARTBEAT_S = 1.0
 _NO_PICTURE_S = 6.5
+_PACKETS_PER_MARK = 25
 _SNAPSHOT_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _ENDLESS_BYTES = 2**31 - 2**20  # Some cameras state the largest length that they can for a stream.
 _LOGIN_ERROR = re.compile(rb'"detail"\s*:\s*"[^"]*(login|password)')  # Reolink's, which comes with the status 200.
@@ -74,10 +76,12 @@ def _read_reply(
     elif found := demuxing.video_format(head):
         length = int(reply.headers.get("content-length", _ENDLESS_BYTES))
         version = [reply.headers.get(name) for name in ("etag", "last-modified")]
-        end = PlayedMark.of(client.source, length, *version) if length < _ENDLESS_BYTES and any(version) else None
+        end = PlayedMark.of(length, *version) if length < _ENDLESS_BYTES and any(version) else None
         if end and end == played:
             raise capture.has_ended()
-        yield from pacer.play(_video(chunks, found, end, pacer), math.inf if length < _ENDLESS_BYTES else 0.0)
+        items = _video(chunks, found, pacer, is_file=end is not None)
+        items = _once(items, end, played) if end else items
+        yield from pacer.play(items, math.inf if length < _ENDLESS_BYTES else 0.0)
     elif head.lstrip().startswith((b"[", b"{")) and _LOGIN_ERROR.search(head):
         raise capture.login_refused(options)
     else:
@@ -85,10 +89,23 @@ def _read_reply(
     return False
 
 
+def _once(items: Iterator[SourceItem], end: PlayedMark, played: PlayedMark | None) -> Iterator[SourceItem]:
+    """What is left of a file on a web server. A mark goes ahead of its packets, so that none is counted again."""
+    start = marked = (played.packets or 0) if played and played.digest == end.digest else 0
+    packets = 0
+    for item in items:
+        packets += isinstance(item, av.Packet)
+        if packets > marked:
+            marked += _PACKETS_PER_MARK
+            yield end.model_copy(update={"packets": marked})
+        yield None if isinstance(item, av.Packet) and packets <= start else item
+    yield end
+    raise capture.has_ended()
+
+
 def _video(
-    chunks: Iterator[bytes], found: demuxing.VideoFormat, end: PlayedMark | None, pacer: Pacer
+    chunks: Iterator[bytes], found: demuxing.VideoFormat, pacer: Pacer, *, is_file: bool
 ) -> Iterator[SourceItem]:
-    """Only a file on a web server has an `end`. Once it is played, it is not played and counted again."""
     packets = 0
 
     def heard(chunk: bytes) -> bytes:
@@ -108,11 +125,8 @@ def _video(
     if file.error:
         raise file.error
     if not packets:
-        fix = "if it is a file, download it and give its path" if end else "set the camera to H.264 or H.265"
+        fix = "if it is a file, download it and give its path" if is_file else "set the camera to H.264 or H.265"
         raise CameraFault("unreadable", f"the reply holds no video that can be played as it arrives; {fix}")
-    if end:
-        yield end
-        raise capture.has_ended()
 
 
 def _pictures(headers: httpx.Headers, chunks: Iterator[bytes]) -> Generator[CapturedFrame | None, None, bool]:
