@@ -39,7 +39,7 @@ from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, STILL, Event, Result
-from dualplane.vision.tracking.tracker import WEAK_SCORE
+from dualplane.vision.tracking.candidates import WEAK_SCORE
 from dualplane.worker.stages.base import OrderedFrame, TrackerInput
 from dualplane.worker.stages.plan import OrderedStages
 from tests.support.fakes.cameras import Publisher, RtspServer, encode_clip

@@ -23,7 +23,7 @@ from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.results import OK, Result
-from dualplane.vision.tracking.tracker import WEAK_SCORE
+from dualplane.vision.tracking.candidates import WEAK_SCORE
 from tests.support.fakes.cameras import Publisher, RtspServer
 
 SETTINGS = {"defaults": {}, "motion": {"motion": True}, "keyframes": {"motion": {"keyframes": True}}}

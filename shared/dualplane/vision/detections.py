@@ -69,15 +69,12 @@ class DetectionArrays(Sequence[Detection]):
         }
         return DetectionArrays(self.labels, self.scores, np.array(edges).reshape(-1, 4), extras)
 
-    def build(self, positions: Iterable[int], track_ids: Sequence[int] = ()) -> list[Detection]:
-        """The first of them get the `track_ids`."""
-        rows, built = self.boxes.tolist(), list[Detection]()
-        for count, n in enumerate(positions):
-            fields = {"label": self.labels[n], "score": self.scores[n], "box": rows[n], **self.extras.get(n, {})}
-            if count < len(track_ids):
-                fields["track_id"] = track_ids[count]
-            built.append(Detection(**fields))
-        return built
+    def build(self, positions: Iterable[int]) -> list[Detection]:
+        rows = self.boxes.tolist()
+        return [
+            Detection(**{"label": self.labels[n], "score": self.scores[n], "box": rows[n], **self.extras.get(n, {})})
+            for n in positions
+        ]
 
     def __len__(self) -> int:
         return len(self.labels)

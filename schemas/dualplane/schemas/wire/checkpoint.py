@@ -2,14 +2,15 @@
 
 from typing import Annotated, ClassVar, Final
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from dualplane.schemas.codec import Message, Value, decode
-from dualplane.schemas.wire.results import Detection, Event, Gap, Result, without_embeddings
+from dualplane.schemas.wire.results import Detection, Event, Gap, Result
 
 MAX_TRACKS: Final = 500
 """A model reports at most 300 detections, which leaves room for lost tracks."""
 MAX_LABEL_LENGTH: Final = 64
+MAX_VOTES: Final = 6
 IDS_PER_FRAME: Final = 1000
 MAX_TRACKED_SEQ: Final = 2**53 // IDS_PER_FRAME - 1
 """Keeps ids exact in readers of JSON that hold numbers as doubles."""
@@ -23,7 +24,8 @@ Box = tuple[float, float, float, float]
 class Track(Value):
     """One object. Each group of four is centre x, centre y, width and height, in pixels and frames."""
 
-    id: _Id
+    id: _Id | None
+    """None while it is tentative: no detection of it has reached the threshold."""
     label: str = Field(max_length=MAX_LABEL_LENGTH)
     seen_seq: _Seq
     """The last frame with a detection of it. The estimate below is for that frame."""
@@ -34,20 +36,39 @@ class Track(Value):
     position_variance: _Axes
     covariance: _Axes
     velocity_variance: _Axes
+    votes: dict[str, float] = Field(default={}, max_length=MAX_VOTES)
+    """The sum of its detections' scores, for the labels that lead."""
+    doubt_s: float = 0.0
+    """For how much longer it must be detected to be confirmed."""
+    is_reported: bool = True
+    """Zones and lines know of it."""
+    origin: Box | None = None
+    """Where it was first detected, as shares of the frame. None once it has moved."""
+    has_appeared: bool = False
+    """It was not in the frame before its first."""
+    age_s: float = 0.0
+    misses: int = 0
+    """How many frames in a row had no detection of it."""
+    unseen_s: float = 0.0
+    weak_s: float = 0.0
+    """For how long its detections have been below the threshold."""
+    odd_height_s: float = 0.0
+    """For how long its boxes have been too tall. Negative while they are too short."""
 
 
 class TrackerState(Value):
-    """At most `MAX_TRACKS` tracks: about 150 kB of msgpack when full, with labels of the usual length."""
+    """At most `MAX_TRACKS` tracks: about 250 kB of msgpack when full, with labels of the usual length."""
 
     seq: _Seq | None = None
     """The last frame that the tracker saw."""
+    frame_size: tuple[int, int] = (1, 1)
     ids: tuple[_Id, ...] = Field(default=(), max_length=IDS_PER_FRAME)
-    """Its answer to that frame, in case the frame comes again."""
+    """Only from version 0.1: its answer to that frame."""
     tracks: tuple[Track, ...] = Field(default=(), max_length=MAX_TRACKS)
 
 
 class Occupant(Value):
-    """An object in a zone, or about to count as in it."""
+    """An object in a zone."""
 
     zone: str
     track_id: int
@@ -61,17 +82,17 @@ class Occupant(Value):
     rest_since: float
     since: float
     seen_at: float
-    times_inside: int = 0
-    times_outside: int = 0
-    """In a row."""
     times_missed: int = 0
     """In a row."""
-    entered: bool = False
     dwelt: bool = False
     interrupted: bool = False
     """There has been an outage since it was last seen inside."""
     unwatched_s: float = 0.0
     """Of the time since `seen_at`, how much went by in outages."""
+    entered: bool = True
+    """Only version 0.1 kept objects that were yet to enter, with the two counts below."""
+    times_inside: int = 0
+    times_outside: int = 0
 
 
 class LineSide(Value):
@@ -94,9 +115,9 @@ class RegionState(Value):
 
 
 class Scene(Value):
-    """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
+    """What the model last saw, as version 0.1 stored it."""
 
-    detections: Annotated[list[Detection], AfterValidator(without_embeddings)]
+    detections: list[Detection]
     threshold: float
     width: int | None
     height: int | None
@@ -122,7 +143,6 @@ class Tracking(Value):
 
     position: TrackerPosition | None = None
     tracker: TrackerState | None = None
-    scene: Scene | None = None
     watching: RegionState = RegionState()
     postponed: list[Event] = []
     """Events that wait for a frame which no earlier owner can have answered."""
@@ -187,13 +207,24 @@ def read_checkpoint(data: bytes) -> Checkpoint:
     if isinstance(stored, Checkpoint):
         return stored
     assert isinstance(stored, HandoverState)
-    position = None
-    if stored.run and stored.tracker and (seq := stored.tracker.seq) is not None:
-        position = TrackerPosition(run=stored.run, seq=seq, number=seq, captured_at=stored.watching.captured_at)
     return Checkpoint(
         answered={stored.run: stored.next_seq} if stored.run else {},
-        tracking=Tracking(position=position, tracker=stored.tracker, scene=stored.scene, watching=stored.watching),
+        tracking=_tracking_of(stored),
         released=True,
         fps=stored.fps,
         bytes_per_s=stored.bytes_per_s,
+    )
+
+
+def _tracking_of(stored: HandoverState) -> Tracking:
+    """Its tracks count as confirmed, so an object that was yet to enter does so when it is next seen."""
+    watching = stored.watching.model_copy(update={"occupants": [o for o in stored.watching.occupants if o.entered]})
+    if not (stored.run and stored.tracker and (seq := stored.tracker.seq) is not None):
+        return Tracking(watching=watching)
+    tracks = tuple(each.model_copy(update={"misses": seq - each.seen_seq}) for each in stored.tracker.tracks)
+    frame_size = (stored.scene.width or 1, stored.scene.height or 1) if stored.scene else (1, 1)
+    return Tracking(
+        position=TrackerPosition(run=stored.run, seq=seq, number=seq, captured_at=watching.captured_at),
+        tracker=TrackerState(seq=seq, frame_size=frame_size, tracks=tracks),
+        watching=watching,
     )

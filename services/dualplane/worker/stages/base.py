@@ -16,7 +16,8 @@ from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import Detection, Result
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.preprocessing import ResizedImage
-from dualplane.vision.tracking.tracker import WEAK_SCORE
+from dualplane.vision.tracking.candidates import WEAK_SCORE
+from dualplane.vision.tracking.sightings import Sighting
 from dualplane.worker.models.registry import LoadedModel, Replica
 
 
@@ -140,8 +141,10 @@ class OrderedFrame:
     is_stranded: bool = False
     """It was stuck on a broker or in a spool, and later frames have been tracked since."""
     has_tracker: bool = False
-    tracked: Result | None = None
-    """What the tracker saw. For a `still` frame, that is the last frame's objects."""
+    sightings: list[Sighting] | None = None
+    """None unless the tracker saw the frame. For a `still` one, these are the last frame's objects."""
+    departures: list[Sighting] = field(default_factory=list)
+    """At the end of a recording: where the objects that were under way went."""
     number: int | None = None
     """The tracker's own count of frames."""
     after_outage: bool = False

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from dualplane.schemas.wire.checkpoint import Tracking
+from dualplane.schemas.wire.checkpoint import RegionState, Tracking
 from dualplane.schemas.wire.results import OFFLINE, Event
 from dualplane.vision.events.detect import detect_events, end_visits, interrupt
+from dualplane.vision.tracking.sightings import Sighting
 from dualplane.worker.stages.base import OrderedFrame, OrderedStage
 
 _MOST_POSTPONED = 1000
@@ -39,12 +40,18 @@ class EventsStage(OrderedStage):
     def _new_events(self, frame: OrderedFrame) -> list[Event]:
         spec = frame.spec
         self._watching, events = end_visits(self._watching, "its zone was removed", but_in=spec.zones)
-        if frame.tracked and (spec.zones or spec.lines):
-            self._watching, seen = detect_events(self._watching, spec, frame.tracked, after_outage=frame.after_outage)
-            events += seen
+        if frame.sightings is not None and (spec.zones or spec.lines):
+            events += self._watch(frame, frame.sightings, after_outage=frame.after_outage)
         elif frame.result.status == OFFLINE:  # Time in which the camera saw nothing counts for no dwell and no absence.
             self._watching = interrupt(self._watching).model_copy(update={"captured_at": None})
         if frame.is_last:
-            self._watching, cut_short = end_visits(self._watching, "the recording ended")
-            events += cut_short
+            events += self._watch(frame, frame.departures, after_outage=False) if frame.departures else []
+            events += end_visits(self._watching, "the recording ended")[1]
+            self._watching = RegionState()
+        return events
+
+    def _watch(self, frame: OrderedFrame, sightings: list[Sighting], *, after_outage: bool) -> list[Event]:
+        self._watching, events = detect_events(
+            self._watching, frame.spec, frame.result, sightings, after_outage=after_outage
+        )
         return events

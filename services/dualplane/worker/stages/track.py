@@ -1,8 +1,8 @@
 """The stage `track`: follows a stream's objects from frame to frame, across runs and outages. Pure."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
+from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import OK, STILL, Result
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.events.detect import OUTAGE_S
@@ -12,32 +12,22 @@ from dualplane.worker.stages.base import OrderedFrame, OrderedStage
 _RUNS_REMEMBERED = 8
 _MOST_FRAMES_BETWEEN_RUNS = 10_000
 _MOST_FRAMES_PREDICTED = 20
-"""Under the tracker's patience, so that an outage ends no track that was in sight."""
 _PREDICTABLE_S = 5.0
 """After a longer outage only what has stayed in its place is the same object."""
 _OUTAGE_IN_FRAMES = 2.5
-
-
-class _LastSeen(NamedTuple):
-    """The checkpoint's `Scene`, with its detections as arrays."""
-
-    detections: DetectionArrays
-    threshold: float
-    width: int | None
-    height: int | None
+_USUAL_FRAME_S = 0.2
+_LEAST_FRAME_S = 1 / 65
+"""Frames that are closer together were most likely sent in a burst, without the time at which they were filmed."""
 
 
 class TrackStage(OrderedStage):
-    """Gives each detection its `track_id`, and takes out the weak ones that continue no track."""
+    """Leaves one detection for each object, with its track's id and label, and takes out the weak ones."""
 
     name = "track"
 
     def __init__(self, saved: Tracking) -> None:
         self._position = saved.position
         self._tracker = Tracker(saved.tracker) if saved.tracker else None
-        self._scene: _LastSeen | None = None
-        if scene := saved.scene:
-            self._scene = _LastSeen(DetectionArrays.of(scene.detections), scene.threshold, scene.width, scene.height)
 
     def wants(self, frame: OrderedFrame) -> bool:
         return bool(frame.to_track or self._tracker or self._position)
@@ -48,21 +38,25 @@ class TrackStage(OrderedStage):
         if self._is_stranded(frame):
             frame.is_stranded = True
             if given:
-                strong = [each for each in given.detections if each.score >= given.threshold]
+                found = DetectionArrays.of(given.detections)
+                strong = found.build(found.reaching(given.threshold, frame.spec.thresholds))
                 frame.result = result.model_copy(update={"detections": strong})
             return
         if result.status == OK and given:
-            self._scene = _LastSeen(DetectionArrays.of(given.detections), given.threshold, result.width, result.height)
-            frame.result = frame.tracked = self._track(frame, self._scene)
-        elif result.status == STILL and self._scene:
-            # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
-            frame.tracked = self._track(frame, self._scene)
+            self._tracker = self._tracker or Tracker()
+            number, frame_s = self._step(frame, self._tracker)
+            size = result.width or 1, result.height or 1
+            detections, frame.sightings = self._tracker.update(number, *given, frame.spec.thresholds, size, frame_s)
+            frame.result = result.model_copy(update={"detections": detections})
+        elif result.status == STILL and self._tracker:
+            frame.sightings = self._tracker.rest(*self._step(frame, self._tracker))
+        if frame.is_last and self._tracker:
+            frame.departures = self._tracker.finish()
         if frame.is_last or not frame.spec.tracked:
-            self._tracker, self._scene = None, None
+            self._tracker = None
 
     def state(self) -> dict[str, Any]:
-        scene = self._scene and Scene(**self._scene._asdict() | {"detections": list(self._scene.detections)})
-        return {"position": self._position, "tracker": self._tracker and self._tracker.state(), "scene": scene}
+        return {"position": self._position, "tracker": self._tracker and self._tracker.state()}
 
     @property
     def is_empty(self) -> bool:
@@ -76,20 +70,25 @@ class TrackStage(OrderedStage):
         has_ended = frame.is_left_over or frame.result.run in at.earlier_runs
         return has_ended and (frame.result.captured_at or 0.0) <= (at.captured_at or 0.0)
 
-    def _track(self, frame: OrderedFrame, scene: _LastSeen) -> Result:
-        self._tracker = self._tracker or Tracker()
+    def _step(self, frame: OrderedFrame, tracker: Tracker) -> tuple[int, float]:
+        """Moves on to the frame. Gives the tracker's number for it, and the time from one number to the next."""
         before = self._position
         self._position = now = _advance(before, frame.result)
         outage_s = _outage_s(before, now) if before else None
         if outage_s is not None and not 0 <= outage_s <= _PREDICTABLE_S:
-            self._tracker.hold_still(until=now.number)
+            tracker.hold_still(until=now.number)
         else:
-            self._tracker.shorten_gap(until=now.number, most_frames=_MOST_FRAMES_PREDICTED)
-        if frame.result.status == STILL and outage_s is None:
-            self._tracker.see_again(now.number)
+            tracker.shorten_gap(until=now.number, most_frames=_MOST_FRAMES_PREDICTED)
         frame.number, frame.after_outage = now.number, outage_s is not None
-        tracked = self._tracker.update(now.number, scene.detections, scene.threshold)
-        return frame.result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})
+        measured_s = before.frame_s if before and frame.after_outage else now.frame_s
+        return now.number, _frame_s(measured_s or 0.0, frame.spec.declared_fps)
+
+
+def _frame_s(measured_s: float, declared_fps: float | None) -> float:
+    """A camera may be slower than the stream's `fps`, and is never faster."""
+    if declared_fps:
+        return max(measured_s, 1 / declared_fps)
+    return measured_s if measured_s >= _LEAST_FRAME_S else _USUAL_FRAME_S
 
 
 def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:

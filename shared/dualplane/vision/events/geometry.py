@@ -5,26 +5,38 @@ OpenCV's test for a point in a polygon rounds to float32, and the gateway would 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from dualplane.schemas.site.spec import Point, RegionSpec
 from dualplane.schemas.wire.checkpoint import Box
 
+_MARGIN, _MARGIN_BY_SIZE, _MAX_MARGIN = 0.016, 0.03, 0.05
+_JUST_INSIDE = 1e-6
 
-class TrackedBox(NamedTuple):
-    """A tracked object's box, as shares of the frame's width and height."""
 
-    track_id: int
-    label: str
-    box: Box
+def counts_for(region: RegionSpec, label: str) -> bool:
+    return not region.labels or label in region.labels
 
-    def anchor(self, region: RegionSpec) -> Point:
-        x1, y1, x2, y2 = self.box
-        # Just inside, so that a box that the frame cuts off is in a zone that reaches the frame's edge.
-        return (x1 + x2) / 2, min(y2, 1 - 1e-6) if region.anchor == "bottom" else (y1 + y2) / 2
 
-    def counts_for(self, region: RegionSpec) -> bool:
-        return not region.labels or self.label in region.labels
+def anchor(box: Box, region: RegionSpec) -> Point:
+    x1, y1, x2, y2 = box
+    return (x1 + x2) / 2, y2 if region.anchor == "bottom" else (y1 + y2) / 2
+
+
+def anchor_in_frame(box: Box, region: RegionSpec) -> Point:
+    """Just inside, so that an object that the frame cuts off is in an area that reaches the frame's border."""
+    x, y = anchor(box, region)
+    return min(max(x, _JUST_INSIDE), 1 - _JUST_INSIDE), min(max(y, _JUST_INSIDE), 1 - _JUST_INSIDE)
+
+
+def margin(box: Box, direction: Point) -> float:
+    """How far past a boundary an object has surely crossed it. A large box jitters by more than a small one."""
+    extent = abs(direction[0]) * (box[2] - box[0]) + abs(direction[1]) * (box[3] - box[1])
+    return min(_MARGIN + _MARGIN_BY_SIZE * extent, _MAX_MARGIN)
+
+
+def room(point: Point, direction: Point) -> float:
+    """How far it is to the frame's border that way. `direction` has the length 1."""
+    return min(((step > 0) - at) / step for at, step in zip(point, direction, strict=True) if step)
 
 
 def offset(point: Point, start: Point, end: Point) -> float:
@@ -41,14 +53,16 @@ def is_inside(point: Point, corners: Sequence[Point]) -> bool:
     return crossings % 2 == 1
 
 
-def distance_to_edge(point: Point, corners: Sequence[Point]) -> float:
-    def distance(start: Point, end: Point) -> float:
+def way_from_edge(point: Point, corners: Sequence[Point]) -> Point:
+    """From the nearest place on the polygon's outline to the point."""
+
+    def way(start: Point, end: Point) -> Point:
         dx, dy = end[0] - start[0], end[1] - start[1]
         along = ((point[0] - start[0]) * dx + (point[1] - start[1]) * dy) / (dx * dx + dy * dy or 1.0)
         along = min(max(along, 0.0), 1.0)
-        return math.dist(point, (start[0] + along * dx, start[1] + along * dy))
+        return point[0] - start[0] - along * dx, point[1] - start[1] - along * dy
 
-    return min(distance(start, end) for start, end in _edges(corners))
+    return min((way(start, end) for start, end in _edges(corners)), key=lambda each: math.hypot(*each))
 
 
 def overlap(first: Box, second: Box) -> float:

@@ -1,137 +1,152 @@
-"""Decides which detection continues which track. A box is a row of centre x, centre y, width and height.
-
-Only arithmetic that IEEE 754 rounds exactly is used (no `exp`, `log` or BLAS), so that a stream's next owner
-decides the same on a different processor. Pairs are taken best first, so no assignment solver is needed.
-"""
+"""Decides which candidate continues which track."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import lap
 import numpy as np
-from numpy.typing import NDArray
 
 from dualplane.vision.tracking import kalman
-from dualplane.vision.tracking.kalman import Doubles, Estimates
+from dualplane.vision.tracking.boxes import Doubles, Flags, Integers, area, overlaps
+from dualplane.vision.tracking.candidates import Candidates, kind_of
+from dualplane.vision.tracking.history import TrackHistory
+from dualplane.vision.tracking.kalman import Estimates, Innovation
+from dualplane.vision.tracking.occlusion import compare
 
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-
-_PEOPLE = frozenset({"person", "people", "pedestrian"})
 _REACH_SIGMAS = 4.0
+# Heavy tails (Student's t), because a real detector's boxes jump when an object turns or is half hidden.
+_SHIFT_TAIL, _GROWTH_TAIL = 5.7, 3.1
+_ODD_HEIGHT_SURPRISE = 15.0
+"""The most that hidden legs count against a pair, in variances."""
 _MIN_SIZE_AGREEMENT = 0.25
-_MIN_SIZE_AGREEMENT_RELABELLED = 0.5
-_RELABELLED_WEIGHT = 0.5
-_MISS_WEIGHT = 1.0
-_YOUTH_HITS = 2.0
-# The least affinity in each stage.
-_CLOSE = 0.05
-_WEAK = 0.05
+_MIN_SIZE_AGREEMENT_RELABELLED = 0.46
+_RELABELLED_WEIGHT = 0.6
+_MISS_WEIGHT = 1.8
+_YOUTH_HITS = 1.2
+# The least affinity in each round.
+_CLOSE = 0.014
+_WEAK = 0.1
 _LOOSE = 0.002
-# An object that stood still and sets off surprises the filter, but still overlaps its last box.
-_MIN_OVERLAP = 0.1
-_OVERLAP_FRAMES = 3
+_TENTATIVE = 0.008
+# An object that stood still and sets off surprises the filter. It can go so far, in its own size.
+_STRIDE, _STRIDE_PER_S = 0.18, 2.4
+_STRIDE_SIZE_AGREEMENT = 0.75
+_STRIDE_UNSEEN_S = 0.3
+_SAME_PLACE = 0.6
+"""The least overlap with which a lost track is found again."""
 
 
 class PredictedTracks(NamedTuple):
     """The tracks, moved on to this frame."""
 
+    histories: Sequence[TrackHistory]
+    last_boxes: Doubles
     estimates: Estimates
-    labels: Sequence[str]
-    frames_unseen: Doubles
-    hits: Integers
 
 
-class FrameDetections(NamedTuple):
-    """This frame's detections. The first `strong` of them reached the threshold."""
+class Matches(NamedTuple):
+    """Row by row: a track, its candidate, and how they differ."""
 
-    boxes: Doubles
-    labels: Sequence[str]
-    strong: int
+    tracks: Integers
+    candidates: Integers
+    innovation: Innovation
 
 
-def associate(expected: PredictedTracks, found: FrameDetections) -> dict[int, int]:
-    """Maps detections to tracks, by index.
+def associate(expected: PredictedTracks, found: Candidates, frame_size: Doubles, step_s: float) -> Matches:
+    """Strong candidates choose first and weak ones continue what is left, as in ByteTrack.
 
-    Strong detections choose first and weak ones continue what is left, as in ByteTrack. Last, strong detections
-    may take a distant track, which at a low frame rate is often their own.
+    Then strong ones may take a distant or a lost track. Last come the tentative tracks, which have only been weak.
     """
-    variance = expected.estimates[2] + kalman.detector_variance(expected.estimates[0])
-    tracks, detections = _within_reach(expected.estimates[0], variance, found.boxes)
-    if not len(tracks):
-        return {}
-    ours, theirs = expected.estimates[0].take(tracks, 0), found.boxes.take(detections, 0)
-    same_label, same_kind = _compare_labels(expected.labels, found.labels, tracks, detections)
-    affinity = _likelihood(ours, theirs, variance.take(tracks, 0)) * _trust(expected)[tracks]
-    affinity *= _resemblance(ours, theirs, same_label, same_kind)
+    boxes = expected.estimates[0]
+    variance = expected.estimates[2] + kalman.detector_variance(boxes)
+    strides = np.sqrt(area(boxes[:, 2:])) * (_STRIDE + _STRIDE_PER_S * step_s)
+    tracks, candidates = _within_reach(expected, variance, strides, found)
+    ours, theirs, variance = boxes.take(tracks, 0), found.boxes.take(candidates, 0), variance.take(tracks, 0)
+    seen = compare(expected.last_boxes.take(tracks, 0), ours, variance, theirs, frame_size)
 
-    is_strong = detections < found.strong
-    overlaps = same_label & (expected.frames_unseen[tracks] <= _OVERLAP_FRAMES) & _overlap_enough(ours, theirs)
-    plausible = np.where(is_strong, (affinity >= _LOOSE) | overlaps, affinity >= _WEAK).nonzero()[0]
-    stage = np.where(is_strong, np.where(affinity >= _CLOSE, 0, 2), 1)
-    order = plausible[np.lexsort((-affinity[plausible], stage[plausible]))]
-    return _best_first(tracks[order].tolist(), detections[order].tolist())
+    facts = [(each.hits, each.misses, each.unseen_s, each.id is None, each.is_lost) for each in expected.histories]
+    hits, misses, unseen_s, is_tentative, is_lost = np.array(facts, np.float64).take(tracks, 0).T
+    # A young track may be a false alarm, and an object that is not seen may have left.
+    trust = hits / ((hits + _YOUTH_HITS) * (1 + _MISS_WEIGHT * misses))
+    same_label, agreement = _same_label(expected, found, tracks, candidates), _size_agreement(ours, theirs, seen)
+    relabelled = (agreement >= _MIN_SIZE_AGREEMENT_RELABELLED) * _RELABELLED_WEIGHT
+    resemblance = np.where(same_label, agreement >= _MIN_SIZE_AGREEMENT, relabelled)
+    affinity = _likelihood(ours, seen, variance) * trust * resemblance
+
+    is_strong, is_followed = found.is_strong[candidates], is_tentative + is_lost == 0
+    sets_off = (unseen_s <= _STRIDE_UNSEEN_S) & (agreement >= _STRIDE_SIZE_AGREEMENT)
+    sets_off &= np.square(seen.shift).sum(axis=1) <= np.square(strides[tracks])
+    rounds = [
+        is_followed & ~is_strong & (affinity >= _WEAK),
+        is_followed & is_strong & ((affinity >= _LOOSE) | sets_off),
+        (is_lost > 0) & is_strong & same_label & (overlaps(ours, theirs)[0] >= _SAME_PLACE),
+        (is_tentative > 0) & (affinity >= _TENTATIVE),
+    ]
+    close = np.flatnonzero(is_followed & is_strong & (affinity >= _CLOSE))
+    order = close[_likeliest_together(tracks[close], candidates[close], affinity[close] / _CLOSE)].tolist()
+    best_first = np.argsort(-affinity, kind="stable")
+    for is_plausible in rounds:
+        order += best_first[is_plausible[best_first]].tolist()
+    pairs = np.array(_first_come(order, tracks.tolist(), candidates.tolist()), np.int64)
+    return Matches(tracks[pairs], candidates[pairs], Innovation(*(each.take(pairs, 0) for each in seen)))
 
 
-def _within_reach(boxes: Doubles, variance: Doubles, found: Doubles) -> tuple[Integers, Integers]:
-    """Index pairs. Only this looks at every track with every detection."""
-    reach = np.maximum(_REACH_SIGMAS * np.sqrt(variance[:, :2]), boxes[:, 2:])
+def _within_reach(
+    expected: PredictedTracks, variance: Doubles, strides: Doubles, found: Candidates
+) -> tuple[Integers, Integers]:
+    """Index pairs. Only this looks at every track with every candidate. No person becomes a thing."""
+    boxes = expected.estimates[0]
+    reach = np.maximum(np.maximum(_REACH_SIGMAS * np.sqrt(variance[:, :2]), boxes[:, 2:]), strides[:, None])
     low, high = boxes[:, :2] - reach, boxes[:, :2] + reach
-    x, y = found[:, 0].copy(), found[:, 1].copy()
+    x, y = found.boxes[:, 0].copy(), found.boxes[:, 1].copy()
     near = (x >= low[:, :1]) & (x <= high[:, :1]) & (y >= low[:, 1:]) & (y <= high[:, 1:])
-    tracks, detections = near.nonzero()
-    return tracks, detections
+    tracks, candidates = near.nonzero()
+    our_kinds = np.array([kind_of(each.label) for each in expected.histories])
+    same_kind = our_kinds[tracks] & np.array([each.kinds for each in found.each])[candidates] > 0
+    return tracks[same_kind], candidates[same_kind]
 
 
-def _likelihood(ours: Doubles, theirs: Doubles, variance: Doubles) -> Doubles:
+def _same_label(expected: PredictedTracks, found: Candidates, tracks: Integers, candidates: Integers) -> Flags:
+    ours, theirs = [each.label for each in expected.histories], [each.votes or (each.label,) for each in found.each]
+    return np.array([ours[n] in theirs[m] for n, m in zip(tracks.tolist(), candidates.tolist(), strict=True)], bool)
+
+
+def _size_agreement(ours: Doubles, theirs: Doubles, seen: Innovation) -> Doubles:
+    ratios = np.minimum(ours[:, 2:], theirs[:, 2:]) / np.maximum(ours[:, 2:], theirs[:, 2:])
+    return area(np.where(seen.is_cut, 1.0, ratios))
+
+
+def _likelihood(ours: Doubles, seen: Innovation, variance: Doubles) -> Doubles:
     """A density over positions measured in the track's own size, so that a sure track beats a vague one."""
-    distance = np.square(theirs - ours) / variance
-    # Heavy tails (Student's t), because a real detector's boxes jump when an object turns or is half hidden.
-    moved, resized = 1 + (distance[:, 0] + distance[:, 1]) / 6, 1 + (distance[:, 2] + distance[:, 3]) / 4
+    growth = np.square(seen.growth) / variance[:, 2:] * ~seen.is_cut
+    np.minimum(growth[:, 1], _ODD_HEIGHT_SURPRISE, out=growth[:, 1], where=seen.has_odd_height)
+    moved = 1 + (np.square(seen.shift) / variance[:, :2]).sum(axis=1) / _SHIFT_TAIL
+    resized = 1 + growth.sum(axis=1) / _GROWTH_TAIL
     spread = 2 * np.pi * np.sqrt(variance[:, 0] * variance[:, 1])
-    density: Doubles = _area(ours[:, 2:]) / (spread * np.square(np.square(moved) * resized))
+    density: Doubles = area(ours[:, 2:]) / (spread * np.square(np.square(moved) * resized))
     return density
 
 
-def _trust(expected: PredictedTracks) -> Doubles:
-    """A young track may be a false alarm, and an object that is not seen may have left."""
-    trust: Doubles = expected.hits / ((expected.hits + _YOUTH_HITS) * (1 + _MISS_WEIGHT * (expected.frames_unseen - 1)))
-    return trust
+def _likeliest_together(tracks: Integers, candidates: Integers, odds: Doubles) -> Flags:
+    """Which of the pairs give the largest product of odds. In a crowd, the best pair alone may spoil two others."""
+    chosen = (np.bincount(tracks)[tracks] == 1) & (np.bincount(candidates)[candidates] == 1)
+    if not chosen.all():
+        contested = np.flatnonzero(~chosen)
+        rows, columns = (np.unique(each[contested], return_inverse=True)[1] for each in (tracks, candidates))
+        # A logarithm that is straight between powers of two, in whole numbers, is the same on every processor.
+        mantissa, exponent = np.frexp(odds[contested])
+        costs = np.zeros((max(rows.max(), columns.max()) + 1,) * 2)
+        costs[rows, columns] = -np.ceil(1024 * (exponent + 2 * mantissa - 2))
+        chosen[contested] = lap.lapjv(costs, return_cost=False)[0][rows] == columns
+    return chosen
 
 
-def _compare_labels(
-    ours: Sequence[str], theirs: Sequence[str], tracks: Integers, detections: Integers
-) -> tuple[Flags, Flags]:
-    """For each pair, whether the labels are equal, and whether both are people or both are things."""
-    # The lowest bit of a code marks a person.
-    codes = {label: 2 * n + (label.lower() in _PEOPLE) for n, label in enumerate(dict.fromkeys([*ours, *theirs]))}
-    our_codes = np.array([codes[label] for label in ours])[tracks]
-    difference = our_codes ^ np.array([codes[label] for label in theirs])[detections]
-    return difference == 0, difference & 1 == 0
-
-
-def _resemblance(ours: Doubles, theirs: Doubles, same_label: Flags, same_kind: Flags) -> Doubles:
-    """A track may change its label if it keeps its size and shape, but never between a person and a thing."""
-    agreement = _area(np.minimum(ours[:, 2:], theirs[:, 2:]) / np.maximum(ours[:, 2:], theirs[:, 2:]))
-    may_change = same_kind & (agreement >= _MIN_SIZE_AGREEMENT_RELABELLED)
-    return np.where(same_label, agreement >= _MIN_SIZE_AGREEMENT, may_change * _RELABELLED_WEIGHT)
-
-
-def _overlap_enough(ours: Doubles, theirs: Doubles) -> Flags:
-    our_sizes, their_sizes = ours[:, 2:], theirs[:, 2:]
-    sides = (our_sizes + their_sizes) / 2 - np.abs(ours[:, :2] - theirs[:, :2])
-    shared = _area(np.minimum(np.maximum(sides, 0), np.minimum(our_sizes, their_sizes)))
-    return shared >= _MIN_OVERLAP * (_area(our_sizes) + _area(their_sizes) - shared)
-
-
-def _area(sizes: Doubles) -> Doubles:
-    return sizes[:, 0] * sizes[:, 1]
-
-
-def _best_first(tracks: list[int], detections: list[int]) -> dict[int, int]:
-    matches: dict[int, int] = {}
+def _first_come(order: list[int], tracks: list[int], candidates: list[int]) -> list[int]:
+    """The pairs whose track and candidate no earlier pair has taken."""
+    by_candidate: dict[int, int] = {}
     taken: set[int] = set()
-    for track, detection in zip(tracks, detections, strict=True):
-        if detection not in matches and track not in taken:
-            matches[detection] = track
-            taken.add(track)
-    return matches
+    for pair in order:
+        if candidates[pair] not in by_candidate and tracks[pair] not in taken:
+            by_candidate[candidates[pair]] = pair
+            taken.add(tracks[pair])
+    return list(by_candidate.values())

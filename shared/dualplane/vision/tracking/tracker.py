@@ -1,147 +1,213 @@
-"""Gives each object of a stream an id that lasts from frame to frame, after ByteTrack (Zhang et al., 2022)."""
+"""Follows the objects of one stream, after ByteTrack (Zhang et al., 2022)."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dualplane.schemas.wire import checkpoint
-from dualplane.schemas.wire.checkpoint import IDS_PER_FRAME, MAX_TRACKED_SEQ, MAX_TRACKS, Track, TrackerState
+from dualplane.schemas.wire.checkpoint import IDS_PER_FRAME, MAX_TRACKED_SEQ, MAX_TRACKS, Box, Track, TrackerState
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.tracking import kalman
-from dualplane.vision.tracking.association import FrameDetections, Integers, PredictedTracks, associate
-from dualplane.vision.tracking.kalman import Doubles
+from dualplane.vision.tracking.association import PredictedTracks, associate
+from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
+from dualplane.vision.tracking.candidates import Candidates, candidates_of
+from dualplane.vision.tracking.history import SLOW_CAMERA_S, TrackHistory
+from dualplane.vision.tracking.sightings import Sighting, departure, exit_of, onward, sighting_of
 
-WEAK_SCORE = 0.1
-"""Detections from here up to the threshold can continue a track, but start none and are not reported."""
-MAX_UNSEEN_FRAMES = 30
-
-_MAX_COORDINATE = 1e6
-_WEAK_VARIANCE_FACTOR = 4.0
+_WEAK_VARIANCE_FACTOR = 12.0
+_MOST_COVERED_WEAK = 0.4
+"""A weak candidate that is covered by more starts no track."""
 _SETTLED_HITS = 3
 _ESTIMATE = ("position", "velocity", "position_variance", "covariance", "velocity_variance")
+_HISTORY = tuple(each.name for each in dataclasses.fields(TrackHistory))
+
+
+class TrackedFrame(NamedTuple):
+    """The tracker's answer to a frame."""
+
+    detections: list[Detection]
+    """One for each object that reached its threshold, with its track's id and label."""
+    sightings: list[Sighting]
+
+
+class _Step(NamedTuple):
+    """From the last frame that the tracker saw to this one."""
+
+    seq: int
+    frame_s: float
+    """From one `seq` to the next. It is `SLOW_CAMERA_S` at most, as is `step_s`."""
+    step_s: float
 
 
 class Tracker:
-    """Follows one stream. Its answers depend only on its state and the arguments of its calls."""
+    """Its answers depend only on its state and the arguments of its calls, in which `seq` must rise."""
 
     def __init__(self, state: TrackerState | None = None) -> None:
         state = state or TrackerState()
-        self._seq = state.seq
-        self._last_ids = list(state.ids)
-        self._labels = [track.label for track in state.tracks]
-        self._ids = np.array([track.id for track in state.tracks], np.int64)
-        self._seen_seqs = np.array([track.seen_seq for track in state.tracks], np.int64)
-        self._hits = np.array([track.hits for track in state.tracks], np.int64)
+        self._seq, self._size = state.seq, state.frame_size
+        self._is_watching = state.seq is not None
+        self._tracks = [TrackHistory(**each.model_dump(include=set(_HISTORY))) for each in state.tracks]
         rows = [[getattr(track, field) for field in _ESTIMATE] for track in state.tracks]
         self._estimates = np.array(rows, np.float64).reshape(-1, 5, 4).swapaxes(0, 1).copy()
 
     def state(self) -> TrackerState:
-        columns = self._ids.tolist(), self._labels, self._seen_seqs.tolist(), self._hits.tolist()
-        rows = zip(*columns, self._estimates.swapaxes(0, 1).tolist(), strict=True)
         tracks = tuple(
-            Track(id=track_id, label=label, seen_seq=seq, hits=hits, **dict(zip(_ESTIMATE, estimate, strict=True)))
-            for track_id, label, seq, hits, estimate in rows
+            Track(**{name: getattr(track, name) for name in _HISTORY}, **dict(zip(_ESTIMATE, estimate, strict=True)))
+            for track, estimate in zip(self._tracks, self._estimates.swapaxes(0, 1).tolist(), strict=True)
         )
-        return TrackerState(seq=self._seq, ids=tuple(self._last_ids), tracks=tracks)
+        return TrackerState(seq=self._seq, frame_size=self._size, tracks=tracks)
 
     @property
     def has_tracks(self) -> bool:
-        return bool(self._labels)
+        """Tentative ones aside."""
+        return any(track.id is not None for track in self._tracks)
 
     def shorten_gap(self, until: int, most_frames: int) -> None:
         """Nobody looked at the frames before `until`, so they count as `most_frames` at most."""
         if self._seq is not None and self._seq + most_frames < until <= MAX_TRACKED_SEQ:
-            self._seen_seqs = self._seen_seqs + (until - most_frames - self._seq)
+            for track in self._tracks:
+                track.seen_seq += until - most_frames - self._seq
+            self._seq = until - most_frames
 
     def hold_still(self, until: int) -> None:
-        """Expects each object, in the frame `until`, where it was last seen."""
+        """Expects each object, in the frame `until`, where it was last seen. Any other may have been there for long."""
         self.shorten_gap(until, most_frames=1)
-        self._estimates = kalman.stop(self._estimates)
+        self._estimates, self._is_watching = kalman.stop(self._estimates), False
 
-    def update(self, seq: int, detections: Sequence[Detection], threshold: float) -> list[Detection]:
-        """Returns the detections that reach `threshold`, in their order, with ids.
+    def update(
+        self,
+        seq: int,
+        detections: Sequence[Detection],
+        threshold: float,
+        by_label: Mapping[str, float],
+        frame_size: tuple[int, int],
+        frame_s: float,
+    ) -> TrackedFrame:
+        """A track's id is `IDS_PER_FRAME` times the `seq` of its first answer, plus its index in that answer."""
+        given = DetectionArrays.of(detections)
+        if seq > MAX_TRACKED_SEQ:
+            return TrackedFrame(given.build(given.reaching(threshold, by_label)), [])
+        self._size, step = frame_size, self._step_to(seq, frame_s)
+        if not given:
+            return TrackedFrame([], self._end_frame(step))
+        found = candidates_of(given, threshold, by_label)
+        owners, surprising, resized = self._continue_tracks(found, step)
+        owners |= self._start_tracks(found, owners, seq, step.frame_s)
+        shown = {}
+        for n, each in enumerate(found.each):
+            if n in owners:
+                track = self._tracks[owners[n]]
+                track.see(seq, each, step.step_s, step.frame_s)
+                if each.votes:
+                    track.id = seq * IDS_PER_FRAME + n if track.id is None else track.id
+                    shown[each.position] = {"track_id": track.id}
+                    if track.label != each.label:
+                        shown[each.position]["label"] = track.label
+        sightings = self._end_frame(step, surprising, resized)
+        return TrackedFrame(given.with_fields(shown).build([*shown, *found.surplus]), sightings)
 
-        A track's id is `IDS_PER_FRAME` times the `seq` of its first frame, plus its index in that frame's answer.
-        `seq` may skip. The last frame, given again, gets the same ids; an earlier one starts the tracker afresh.
-        """
-        found = DetectionArrays.of(detections)
-        strong = found.reaching(threshold)
-        if not 0 <= seq <= MAX_TRACKED_SEQ:
-            return found.build(strong)
-        numbered = strong[:IDS_PER_FRAME]
-        if seq != self._seq or len(numbered) != len(self._last_ids):
-            weak = [n for n, score in enumerate(found.scores) if WEAK_SCORE <= score < threshold]
-            self._forget_before(seq)
-            self._last_ids = self._follow(seq, found, numbered, weak[:MAX_TRACKS])
-            self._seq = seq
-        return found.build(strong, self._last_ids)
-
-    def see_again(self, seq: int) -> None:
-        """If `seq` is the next frame: it shows the last one's objects, at rest, and `update` has nothing to match."""
-        if self._seq is None or seq != self._seq + 1 or seq > MAX_TRACKED_SEQ:
-            return
-        if self._labels:
-            seen = self._seen_seqs == self._seq
-            self._seen_seqs, self._hits = self._seen_seqs + seen, self._hits + seen
-            self._estimates[1, seen] = self._estimates[3, seen] = 0.0
-            self._forget_before(seq)
-        self._seq = seq
-
-    def _forget_before(self, seq: int) -> None:
-        went_back = self._seq is not None and seq <= self._seq
-        oldest = MAX_TRACKED_SEQ + 1 if went_back else seq - MAX_UNSEEN_FRAMES
-        if min(self._seen_seqs.tolist(), default=oldest) < oldest:
-            self._keep(np.flatnonzero(self._seen_seqs >= oldest))
-
-    def _follow(self, seq: int, detections: DetectionArrays, strong: list[int], weak: list[int]) -> list[int]:
-        if not (strong or (weak and self._labels)):
+    def rest(self, seq: int, frame_s: float) -> list[Sighting]:
+        """Nothing has moved since the last frame, so it shows the same objects."""
+        if seq > MAX_TRACKED_SEQ:
             return []
-        labels = [detections.labels[n][: checkpoint.MAX_LABEL_LENGTH] for n in strong + weak]
-        found = FrameDetections(_centred(detections.boxes.take(strong + weak, 0)), labels, len(strong))
-        matches = self._continue_tracks(seq, found) if self._labels else {}
-        known = self._ids.tolist()
-        ids = [known[matches[n]] if n in matches else seq * IDS_PER_FRAME + n for n in range(len(strong))]
-        if new := [n for n in range(len(strong)) if n not in matches]:
-            self._start_tracks(seq, [ids[n] for n in new], [found.labels[n] for n in new], found.boxes[new])
-        return ids
+        step = self._step_to(seq, frame_s)
+        for n, track in enumerate(self._tracks):
+            if not track.misses:
+                track.see_at_rest(seq, step.step_s)
+                self._estimates[1::2, n] = 0.0
+        return self._end_frame(step)
 
-    def _continue_tracks(self, seq: int, found: FrameDetections) -> dict[int, int]:
-        frames_unseen = (seq - self._seen_seqs).astype(np.float64)
-        predicted = kalman.predict(self._estimates, frames_unseen)
-        matches = associate(PredictedTracks(predicted, self._labels, frames_unseen, self._hits), found)
-        if not matches:
-            return matches
-        detections, tracks = np.array([list(matches), list(matches.values())], np.int64)
-        boxes = found.boxes.take(detections, 0)
-        noise = kalman.detector_variance(boxes)
-        noise[detections >= found.strong] *= _WEAK_VARIANCE_FACTOR
-        self._estimates[:, tracks] = kalman.correct(predicted.take(tracks, 1), boxes, noise, frames_unseen[tracks])
-        self._seen_seqs[tracks] = seq
-        self._hits[tracks] += 1
-        for detection, track in matches.items():
-            if detection < found.strong:
-                self._labels[track] = found.labels[detection]
-        return matches
+    def finish(self) -> list[Sighting]:
+        """No frame will follow."""
+        moving = ((n, track) for n, track in enumerate(self._tracks) if _is_under_way(track))
+        return [departure(track, box, onward(box, velocity)) for n, track in moving for box, velocity in [self._at(n)]]
 
-    def _start_tracks(self, seq: int, ids: list[int], labels: list[str], boxes: Doubles) -> None:
-        new_estimates = kalman.start(boxes, peers=self._estimates[:, self._hits >= _SETTLED_HITS])
-        self._labels += labels
-        self._ids = np.concatenate([self._ids, ids])
-        self._seen_seqs = np.concatenate([self._seen_seqs, [seq] * len(ids)])
-        self._hits = np.concatenate([self._hits, [1] * len(ids)])
-        self._estimates = np.concatenate([self._estimates, new_estimates], axis=1)
-        if len(self._labels) > MAX_TRACKS:
-            self._keep(np.sort(np.argsort(-self._seen_seqs, kind="stable")[:MAX_TRACKS]))
+    def _step_to(self, seq: int, frame_s: float) -> _Step:
+        frames, frame_s = 1 if self._seq is None else seq - self._seq, min(frame_s, SLOW_CAMERA_S)
+        step = _Step(seq, frame_s, min(frames * frame_s, SLOW_CAMERA_S))
+        for track in self._tracks:
+            track.age_s += step.step_s
+        self._seq = seq
+        return step
 
-    def _keep(self, tracks: Integers) -> None:
-        self._labels = [self._labels[track] for track in tracks.tolist()]
-        self._ids, self._seen_seqs, self._hits = self._ids[tracks], self._seen_seqs[tracks], self._hits[tracks]
-        self._estimates = self._estimates.take(tracks, 1)
+    def _continue_tracks(self, found: Candidates, step: _Step) -> tuple[dict[int, int], set[int], set[int]]:
+        """Gives each candidate's track, the tracks that their candidates surprised, and those with a new height."""
+        if not (self._tracks and found.each):
+            return {}, set(), set()
+        frames = np.array([1 if each.is_lost else step.seq - each.seen_seq for each in self._tracks], np.float64)
+        predicted = kalman.predict(self._estimates, frames, step.frame_s)
+        expected = PredictedTracks(self._tracks, self._estimates[0], predicted)
+        tracks, candidates, seen = associate(expected, found, np.array(self._size, np.float64), step.step_s)
+        predicted = predicted.take(tracks, 1)
+        noise = kalman.detector_variance(predicted[0])
+        noise[~found.is_strong[candidates]] *= _WEAK_VARIANCE_FACTOR
+        self._estimates[:, tracks], is_surprising = kalman.correct(predicted, seen, noise, frames[tracks])
+        resized = set()
+        for n, is_odd, growth in zip(tracks.tolist(), seen.has_odd_height.tolist(), seen.growth.tolist(), strict=True):
+            if self._tracks[n].accepts_height(is_odd, growth[1] > 0, step.step_s):
+                self._estimates[0, n] += (0, growth[1] / 2, 0, growth[1])
+                resized.add(n)
+        owners = dict(zip(candidates.tolist(), tracks.tolist(), strict=True))
+        return owners, set(tracks[is_surprising].tolist()) - resized, resized
+
+    def _start_tracks(self, found: Candidates, owners: dict[int, int], seq: int, frame_s: float) -> dict[int, int]:
+        new = [
+            n for n, each in enumerate(found.each) if n not in owners and (each.votes or each.covered <= _MOST_COVERED_WEAK)
+        ]
+        if not new:
+            return {}
+        boxes, first = found.boxes[new], len(self._tracks)
+        is_cut = np.logical_or(*at_border(corners_of(boxes), np.array(self._size, np.float64)))
+        peers = self._estimates[:, [each.hits >= _SETTLED_HITS and each.id is not None for each in self._tracks]]
+        self._estimates = np.concatenate([self._estimates, kalman.start(boxes, is_cut, peers, frame_s)], axis=1)
+        for n, origin in zip(new, self._in_frame(boxes), strict=True):
+            self._tracks.append(TrackHistory(None, found.each[n].label, seq, origin, self._is_watching))
+        return {n: first + count for count, n in enumerate(new)}
+
+    def _end_frame(self, step: _Step, surprising: Container[int] = (), resized: Container[int] = ()) -> list[Sighting]:
+        """A surprising box is reported once the next frame agrees with it, since one alone may be a glitch."""
+        self._is_watching = True
+        if not self._tracks:
+            return []
+        sightings, kept = [], []
+        for n, (track, box) in enumerate(zip(self._tracks, self._in_frame(self._estimates[0]), strict=True)):
+            if track.seen_seq == step.seq:
+                if track.is_believed(step.step_s) and n not in surprising:
+                    sightings.append(sighting_of(track, box, self._size, step.frame_s, is_resized=n in resized))
+            else:
+                was_under_way, was_lost = _is_under_way(track), track.is_lost
+                track.miss(step.step_s)
+                if was_under_way:
+                    _, velocity = self._at(n)
+                    if outside := exit_of(box, velocity, step.seq - track.seen_seq, track.unseen_s, step.frame_s):
+                        sightings.append(departure(track, box, outside))
+                        continue
+                    if track.is_lost:
+                        sightings.append(departure(track, box, onward(box, velocity)))
+                if track.is_lost and not was_lost:
+                    self._estimates[1::2, n] = 0.0
+            if not track.is_forgotten:
+                kept.append(n)
+        self._keep(kept)
+        return sightings
+
+    def _keep(self, kept: list[int]) -> None:
+        if len(kept) > MAX_TRACKS:
+            by_worth = sorted(kept, key=lambda n: (self._tracks[n].id is None, self._tracks[n].misses))
+            kept = sorted(by_worth[:MAX_TRACKS])
+        if len(kept) < len(self._tracks):
+            self._tracks, self._estimates = [self._tracks[n] for n in kept], self._estimates.take(kept, 1)
+
+    def _at(self, n: int) -> tuple[Box, tuple[float, float]]:
+        """A track's last box and its velocity, as shares of the frame."""
+        across, down = self._estimates[1, n, :2].tolist()
+        return self._in_frame(self._estimates[0, n : n + 1])[0], (across / self._size[0], down / self._size[1])
+
+    def _in_frame(self, boxes: Doubles) -> list[Box]:
+        return [(x1, y1, x2, y2) for x1, y1, x2, y2 in (corners_of(boxes) / (self._size * 2)).tolist()]
 
 
-def _centred(corners: Doubles) -> Doubles:
-    """Centres and sizes, bounded and at least a pixel wide and high, so that no variance is zero or infinite."""
-    corners = np.minimum(np.maximum(corners, -_MAX_COORDINATE), _MAX_COORDINATE)
-    first, second = corners[:, :2], corners[:, 2:]
-    return np.concatenate([(first + second) / 2, np.maximum(np.abs(second - first), 1)], axis=1)
+def _is_under_way(track: TrackHistory) -> bool:
+    return track.is_reported and track.origin is None and not track.is_lost

@@ -1,0 +1,97 @@
+"""What a track's past says of its object: its label, whether it is real, and whether it has moved. Pure."""
+
+from dataclasses import dataclass, field
+
+from dualplane.schemas.wire.checkpoint import MAX_VOTES, Box
+from dualplane.vision.tracking.candidates import Candidate
+
+CONFIRM_S = 0.13
+"""For so long an object must be detected, after its first detection, before it can give an event."""
+SLOW_CAMERA_S = 1.0
+"""With frames so far apart, a second detection may never come."""
+LOST_S = 1.5
+"""After so long unseen, nobody can tell where a moving object is."""
+MAX_MISSES = 30
+"""A lost track is kept for so many frames, in case its object is found again in the same place."""
+
+_MISSES_TO_LOSE = 3
+_TENTATIVE_S = 0.3
+_COVERED_DELAY = 30.0
+"""How much longer confirming takes for an unsure box that lies within a better one, and may be its torso."""
+_CORRELATED_S = 0.125
+"""A detector repeats its mistakes in frames that are closer together than this."""
+_WEAK_S = 2.0
+"""Weak detections stand for an object for so long, or a coat on a hook would keep a visit open."""
+_TALLER_S, _SHORTER_S = 0.3, 30.0
+"""An odd height is believed once it has lasted so long."""
+
+
+@dataclass(slots=True)
+class TrackHistory:
+    """The checkpoint's `Track`, which explains the fields, without the filter's estimate."""
+
+    id: int | None
+    label: str
+    seen_seq: int
+    origin: Box | None
+    has_appeared: bool
+    hits: int = 0
+    votes: dict[str, float] = field(default_factory=dict)
+    doubt_s: float = CONFIRM_S
+    age_s: float = 0.0
+    misses: int = 0
+    unseen_s: float = 0.0
+    weak_s: float = 0.0
+    odd_height_s: float = 0.0
+    is_reported: bool = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self.misses >= _MISSES_TO_LOSE and self.unseen_s >= LOST_S
+
+    @property
+    def is_forgotten(self) -> bool:
+        if self.id is None:
+            return self.unseen_s > _TENTATIVE_S
+        return self.is_lost and (self.misses >= MAX_MISSES or not self.is_reported)
+
+    def is_believed(self, step_s: float) -> bool:
+        return self.doubt_s <= 0 and self.weak_s <= max(_WEAK_S, 2 * step_s)
+
+    def see(self, seq: int, found: Candidate, step_s: float, frame_s: float) -> None:
+        """Call it before the track is given its id."""
+        self.seen_seq, self.hits, self.misses, self.unseen_s = seq, self.hits + 1, 0, 0.0
+        if not found.votes:
+            self.weak_s += step_s
+            self.label = found.label if self.id is None else self.label
+            return
+        self.weak_s = 0.0
+        self._vote(found.votes)
+        if self.doubt_s > 0 and (self.id is not None or frame_s >= SLOW_CAMERA_S):
+            delay = _COVERED_DELAY * found.covered * max(1 - found.score, 0) / (1 + step_s / _CORRELATED_S)
+            self.doubt_s = max(self.doubt_s - step_s / (1 + delay), 0.0)
+
+    def see_at_rest(self, seq: int, step_s: float) -> None:
+        """Nothing has moved. That adds time to two detections, but is no second one."""
+        self.seen_seq = seq
+        if self.weak_s:
+            self.weak_s += step_s
+        elif self.doubt_s < CONFIRM_S:
+            self.doubt_s = max(self.doubt_s - step_s, 0.0)
+
+    def miss(self, step_s: float) -> None:
+        self.misses, self.unseen_s = self.misses + 1, round(self.unseen_s + step_s, 5)
+
+    def accepts_height(self, is_odd: bool, is_taller: bool, step_s: float) -> bool:
+        """Whether an odd height has lasted long enough to be the object's own."""
+        lasted_s = max(self.odd_height_s if is_taller else -self.odd_height_s, 0.0)
+        accepts = is_odd and lasted_s >= (_TALLER_S if is_taller else _SHORTER_S)
+        self.odd_height_s = (lasted_s + step_s) * (1 if is_taller else -1) if is_odd and not accepts else 0.0
+        return accepts
+
+    def _vote(self, votes: dict[str, float]) -> None:
+        for label, score in votes.items():
+            self.votes[label] = self.votes.get(label, 0.0) + score
+        if len(self.votes) > 1:
+            self.votes = dict(sorted(self.votes.items(), key=lambda each: -each[1])[:MAX_VOTES])
+        self.label = next(iter(self.votes))

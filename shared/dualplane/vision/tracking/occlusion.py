@@ -1,0 +1,45 @@
+"""Tells movement from occlusion. A box that is cut short on one side is followed by its other side."""
+
+import numpy as np
+
+from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
+from dualplane.vision.tracking.kalman import SURPRISE_SIGMAS, Innovation
+
+_SIDE_NOISE = 0.3
+"""As a share of the box's size. A side that is further from its prediction is believed less than the other."""
+_OUTWARD_DOUBT = 0.7
+"""Something in front moves a side inwards."""
+_HIGH_SIDE_DOUBT = np.array([1.0, 1.1])
+"""Feet are hidden more often than heads."""
+_CUT_DOUBT, _CUT_BEFORE_DOUBT = 1e6, 1e3
+_USUAL_HEIGHT = 0.8
+"""Of the track's, and its inverse."""
+
+
+def compare(last: Doubles, predicted: Doubles, variance: Doubles, found: Doubles, frame_size: Doubles) -> Innovation:
+    """Row by row: a track's box when it was last seen, its prediction with that one's variance, and a detection."""
+    sizes, corners = predicted[:, 2:], corners_of(found)
+    errors = corners - corners_of(predicted)
+    low, high = errors[:, :2], errors[:, 2:]
+    growth = high - low
+    low_cut, high_cut = at_border(corners, frame_size)
+    low_was_cut, high_was_cut = at_border(corners_of(last), frame_size)
+
+    noise = np.square(sizes * _SIDE_NOISE)
+    low_doubt = noise + np.square(low) * np.where(low < 0, _OUTWARD_DOUBT, 1.0)
+    high_doubt = (noise + np.square(high) * np.where(high > 0, _OUTWARD_DOUBT, 1.0)) * _HIGH_SIDE_DOUBT
+    low_doubt *= 1 + low_cut * _CUT_DOUBT + low_was_cut * _CUT_BEFORE_DOUBT
+    high_doubt *= 1 + high_cut * _CUT_DOUBT + high_was_cut * _CUT_BEFORE_DOUBT
+    pivot = low_doubt / (low_doubt + high_doubt)
+    is_cut = np.where(growth < 0, low_cut | high_cut, low_was_cut | high_was_cut)
+
+    # What only comes nearer or goes away changes its width as well.
+    width, height = (found[:, 2:] / sizes).T
+    only_bottom = (2 * np.abs(low[:, 1]) < np.abs(high[:, 1])) & ~high_cut[:, 1]
+    # With its top out of sight it may be leaving the frame, unless this is too sudden for that.
+    is_sudden = np.square(high[:, 1]) > SURPRISE_SIGMAS * SURPRISE_SIGMAS * variance[:, 1]
+    is_short = (height < _USUAL_HEIGHT * np.minimum(width, 1)) & (is_sudden | ~low_cut[:, 1])
+    is_tall = (height * _USUAL_HEIGHT > np.maximum(width, 1)) & ~is_cut[:, 1]
+    has_odd_height = only_bottom & (is_short | is_tall)
+    pivot[has_odd_height, 1], is_cut[has_odd_height, 1] = 0.0, False
+    return Innovation(low + pivot * growth, growth, pivot, is_cut, has_odd_height)

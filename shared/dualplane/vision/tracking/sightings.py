@@ -1,0 +1,114 @@
+"""What zones and lines are told of an object, and where its path goes before and after it is seen. Pure."""
+
+import math
+from typing import NamedTuple
+
+from dualplane.schemas.wire.checkpoint import Box
+from dualplane.vision.tracking.boxes import BORDER
+from dualplane.vision.tracking.history import TrackHistory
+
+Pair = tuple[float, float]
+
+_MOVED = 0.2
+"""Of its own size. A box jitters by less."""
+_ENTRY_S = 3.0
+"""What takes longer to move was standing at the border, and not coming in."""
+_EXIT_UNSEEN_S = 0.3
+_EXIT_SPEED = 0.25
+"""In its own size a second."""
+_UNSEEN_FRAMES = 0.5
+"""On average, an object is in view for so long before its first frame and after its last."""
+
+
+class Sighting(NamedTuple):
+    """A confirmed object. Boxes are shares of the frame, and reach beyond it where the object does."""
+
+    track_id: int
+    label: str
+    box: Box
+    has_moved: bool = True
+    age_s: float = 0.0
+    first_box: Box | None = None
+    """Only in its first sighting: where it was first detected."""
+    came_from: Box | None = None
+    """Only in the first sighting in which it `has_moved`."""
+    last_box: Box | None = None
+    """Only once it has gone out of sight. Then `box` is where it went."""
+    is_resized: bool = False
+    """Its box has a new height, though it has not moved."""
+
+
+def sighting_of(
+    track: TrackHistory, box: Box, frame_size: Pair, frame_s: float, *, is_resized: bool = False
+) -> Sighting:
+    """Notes in the track what has been reported."""
+    assert track.id is not None
+    if track.origin and is_resized:
+        track.origin = box
+    first_box = None if track.is_reported else track.origin
+    came_from = track.origin and _came_from(track, track.origin, box, frame_size, frame_s)
+    track.is_reported, track.origin = True, None if came_from else track.origin
+    return Sighting(
+        track.id,
+        track.label,
+        box,
+        has_moved=track.origin is None,
+        age_s=track.age_s,
+        first_box=first_box,
+        came_from=came_from,
+        is_resized=is_resized,
+    )
+
+
+def departure(track: TrackHistory, last_box: Box, went_to: Box) -> Sighting:
+    assert track.id is not None
+    return Sighting(track.id, track.label, went_to, last_box=last_box)
+
+
+def onward(box: Box, velocity: Pair) -> Box:
+    """Where an object was when it went out of sight. `velocity` is by frame."""
+    return _moved(box, velocity[0] * _UNSEEN_FRAMES, velocity[1] * _UNSEEN_FRAMES)
+
+
+def exit_of(box: Box, velocity: Pair, frames: float, unseen_s: float, frame_s: float) -> Box | None:
+    """If it was leaving over a border `frames` ago, and must be more than half out by now: a place beyond that."""
+    if unseen_s < _EXIT_UNSEEN_S:
+        return None
+    for axis, speed in enumerate(velocity):
+        low, high = box[axis], box[axis + 2]
+        gap, size = 1 - high if speed > 0 else low, high - low
+        was_leaving = abs(speed) >= _EXIT_SPEED * size * frame_s and gap <= BORDER + abs(speed)
+        if was_leaving and abs(speed) * frames > gap + size / 2:
+            return _outside(box, axis, speed)
+    return None
+
+
+def _came_from(track: TrackHistory, origin: Box, box: Box, frame_size: Pair, frame_s: float) -> Box | None:
+    """None until it has moved."""
+    borders = [(origin[axis + 2] >= 1 - BORDER) - (origin[axis] <= BORDER) for axis in (0, 1)]
+    # By its middle, or by the side that was in the frame.
+    dx, dy = (
+        ((box[axis] - origin[axis]) * (1 + border) + (box[axis + 2] - origin[axis + 2]) * (1 - border)) / 2
+        for axis, border in enumerate(borders)
+    )
+    across, down = dx * frame_size[0], dy * frame_size[1]
+    size = math.sqrt((box[2] - box[0]) * frame_size[0] * (box[3] - box[1]) * frame_size[1])
+    if math.sqrt(across * across + down * down) < _MOVED * size:
+        return None
+    if not track.has_appeared or track.age_s > _ENTRY_S:
+        return origin
+    axis = int(abs(down) > abs(across))
+    if borders[axis] * (dx, dy)[axis] < 0:
+        return _outside(origin, axis, borders[axis])
+    frames = max(track.age_s / frame_s, 1)
+    return onward(origin, (-dx / frames, -dy / frames))
+
+
+def _outside(box: Box, axis: int, direction: float) -> Box:
+    """Well clear of the frame, and of any line on its border."""
+    distance = 1.5 - box[axis] if direction > 0 else -0.5 - box[axis + 2]
+    return _moved(box, 0.0, distance) if axis else _moved(box, distance, 0.0)
+
+
+def _moved(box: Box, dx: float, dy: float) -> Box:
+    return box[0] + dx, box[1] + dy, box[2] + dx, box[3] + dy
