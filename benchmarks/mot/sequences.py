@@ -35,10 +35,10 @@ class MotSequence(NamedTuple):
         step = max(round(self.fps / fps), 1) if fps else 1
         return range(1 + int(phase * step), self.frames + 1, step)
 
-    def detections(self, frame: int) -> tuple[Rows, Rows]:
-        """Corners and scores."""
+    def detections(self, frame: int) -> Rows:
+        """Rows of corners and a score."""
         rows = self.detected[self.detected[:, 0] == frame]
-        return corners(rows), rows[:, 6]
+        return np.column_stack([corners(rows), rows[:, 6]])
 
 
 def corners(rows: Rows) -> Rows:
