@@ -62,7 +62,9 @@ def measure_counts(static: Sequence[MotSequence], fps: float | None, threshold: 
 def measure_hota(sequences: Sequence[MotSequence], fps: float | None, threshold: float) -> Figures:
     from benchmarks.mot.hota import combined_hota, score_tracks
 
-    scores = [score_tracks(each, each.sampled(fps), answer(each, each.sampled(fps), threshold)[0]) for each in sequences]
+    scores = [
+        score_tracks(each, each.sampled(fps), answer(each, each.sampled(fps), threshold)[0]) for each in sequences
+    ]
     return {"hota": combined_hota(scores)}
 
 

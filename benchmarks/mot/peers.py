@@ -26,7 +26,8 @@ def tracker_settings(threshold: float) -> Iterator[tuple[str, type, dict[str, An
     """Each one's defaults, and what helps at low rates: ids from the first frame, and boxes grown before comparing."""
     eager = {"track_activation_threshold": threshold, "minimum_consecutive_frames": 1}
     grown = {
-        f"eager, buffer {ratio}": eager | {"iou": BIoU(ratio), "buffer_ratio_first": ratio, "buffer_ratio_second": ratio}
+        f"eager, buffer {ratio}": eager
+        | {"iou": BIoU(ratio), "buffer_ratio_first": ratio, "buffer_ratio_second": ratio}
         for ratio in (0.5, 1.0)
     }
     for name, (variant, settings) in itertools.product(_TRACKERS, ({"defaults": {}, "eager": eager} | grown).items()):
@@ -54,7 +55,9 @@ def count_crossings(sequence: MotSequence, tracks: Sequence[Rows], settings: dic
     for name in LINES:
         start, end = np.array(ends_of(name)) * sequence.size
         # Beyond the frame, since it ignores a box that reaches past a line's end.
-        line = supervision.LineZone(supervision.Point(*2 * start - end), supervision.Point(*2 * end - start), **settings)
+        line = supervision.LineZone(
+            supervision.Point(*2 * start - end), supervision.Point(*2 * end - start), **settings
+        )
         for detections in frames:
             line.trigger(detections)
         crossings[name, True], crossings[name, False] = line.out_count, line.in_count

@@ -4,7 +4,9 @@ import cv2
 import numpy as np
 
 from dualplane.schemas.site.spec import MaskSpec, StreamSpec, for_label
+from dualplane.schemas.wire.checkpoint import Box
 from dualplane.vision.detections import DetectionArrays
+from dualplane.vision.events.geometry import anchor, counts_for
 
 
 def filtered(found: DetectionArrays, spec: StreamSpec, width: int, height: int) -> DetectionArrays:
@@ -19,15 +21,11 @@ def filtered(found: DetectionArrays, spec: StreamSpec, width: int, height: int) 
     return found.select(kept)
 
 
-def _has_allowed_area(label: str, box: list[float], spec: StreamSpec) -> bool:
+def _has_allowed_area(label: str, box: Box, spec: StreamSpec) -> bool:
     area = round((box[2] - box[0]) * (box[3] - box[1]), 12)  # So that a box just at a limit is within it.
     return for_label(spec.min_area, label, 0.0) <= area <= for_label(spec.max_area, label, 1.0)
 
 
-def _is_hidden(label: str, box: list[float], mask: MaskSpec, corners: np.ndarray) -> bool:
+def _is_hidden(label: str, box: Box, mask: MaskSpec, corners: np.ndarray) -> bool:
     """A mask's edge belongs to it, so one that reaches the frame's edge hides a box that the frame cuts off."""
-    if mask.labels and label not in mask.labels:
-        return False
-    x1, y1, x2, y2 = box
-    anchor = (x1 + x2) / 2, y2 if mask.anchor == "bottom" else (y1 + y2) / 2
-    return cv2.pointPolygonTest(corners, anchor, measureDist=False) >= 0
+    return counts_for(mask, label) and cv2.pointPolygonTest(corners, anchor(box, mask), measureDist=False) >= 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Detection
-from dualplane.vision.tracking.tracker import WEAK_SCORE, Tracker
+from dualplane.vision.tracking.candidates import WEAK_SCORE
 
 WIDTH, HEIGHT, CAMERA_FPS = 1280, 720, 30
 THRESHOLD = ModelOptions().threshold
@@ -21,8 +21,6 @@ class Frame(NamedTuple):
     detections: list[Detection]
     objects: list[int | None]
     """Which object each detection shows. None for a false one."""
-    present: int
-    """How many objects are in the picture, hidden ones too."""
 
 
 class Mover(NamedTuple):
@@ -97,16 +95,10 @@ def _detect(random: Random, seq: int, movers: Sequence[Mover]) -> Frame:
         Detection(label=label, score=score, box=box.clip(0, (WIDTH, HEIGHT) * 2).tolist())
         for label, score, box, _ in found
     ]
-    return Frame(seq, detections, [each[3] for each in found], len(shown))
+    return Frame(seq, detections, [each[3] for each in found])
 
 
 def sample(frames: Sequence[Frame], fps: int, shed: float = 0.0) -> list[Frame]:
     """Numbers the sampled frames from 0, as a producer does, and then loses some."""
     random = np.random.default_rng(0)
     return [each._replace(seq=seq) for seq, each in enumerate(frames[:: CAMERA_FPS // fps]) if random.random() >= shed]
-
-
-def our_ids(frames: Sequence[Frame]) -> list[list[int | None]]:
-    """For each frame, the tracker's id of each detection that reaches the threshold."""
-    tracker = Tracker()
-    return [[each.track_id for each in tracker.update(frame.seq, frame.detections, THRESHOLD)] for frame in frames]

@@ -20,7 +20,7 @@ def test_arrays_read_like_the_list_that_they_were_made_of():
 def test_a_detection_keeps_its_other_fields_when_it_is_chosen_scaled_and_tracked():
     arrays = DetectionArrays.of(GIVEN)
     strong = arrays.select(arrays.reaching(0.5)).scaled(1.5, 2)
-    assert strong.build([0], [3]) == [
+    assert strong.with_fields({0: {"track_id": 3}}).build([0]) == [
         Detection(label="car", score=0.9, box=(0.2, 4, 45.5, 80), classes=RED, track_id=3)
     ]
     assert [each.classes for each in arrays.with_fields({0: {"classes": RED}})] == [RED, RED]

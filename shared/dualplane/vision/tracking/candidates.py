@@ -78,7 +78,9 @@ def _duplicates(boxes: Doubles, labels: list[str], kinds: list[int]) -> tuple[li
     reaches = (left[:, None] < right) & (top[:, None] < bottom)
     worse, better = np.tril(reaches & reaches.T, -1).nonzero()
     of_union, of_smaller = overlaps(boxes.take(worse, 0), boxes.take(better, 0))
-    for n, other, overlap, share in zip(*(each.tolist() for each in (worse, better, of_union, of_smaller)), strict=True):
+    for n, other, overlap, share in zip(
+        *(each.tolist() for each in (worse, better, of_union, of_smaller)), strict=True
+    ):
         is_same_kind = kinds[n] == kinds[other]
         if best[n] == n and overlap >= (_SAME_THING if is_same_kind and labels[n] != labels[other] else _SAME_BOX):
             best[n] = best[other]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
-from dualplane.vision.tracking.kalman import SURPRISE_SIGMAS, Innovation
+from dualplane.vision.tracking.kalman import Innovation
 
 _SIDE_NOISE = 0.3
 """As a share of the box's size. A side that is further from its prediction is believed less than the other."""
@@ -12,6 +12,7 @@ _OUTWARD_DOUBT = 0.7
 _HIGH_SIDE_DOUBT = np.array([1.0, 1.1])
 """Feet are hidden more often than heads."""
 _CUT_DOUBT, _CUT_BEFORE_DOUBT = 1e6, 1e3
+_SUDDEN_SIGMAS = 3.5
 _USUAL_HEIGHT = 0.8
 """Of the track's, and its inverse."""
 
@@ -37,7 +38,7 @@ def compare(last: Doubles, predicted: Doubles, variance: Doubles, found: Doubles
     width, height = (found[:, 2:] / sizes).T
     only_bottom = (2 * np.abs(low[:, 1]) < np.abs(high[:, 1])) & ~high_cut[:, 1]
     # With its top out of sight it may be leaving the frame, unless this is too sudden for that.
-    is_sudden = np.square(high[:, 1]) > SURPRISE_SIGMAS * SURPRISE_SIGMAS * variance[:, 1]
+    is_sudden = np.square(high[:, 1]) > _SUDDEN_SIGMAS * _SUDDEN_SIGMAS * variance[:, 1]
     is_short = (height < _USUAL_HEIGHT * np.minimum(width, 1)) & (is_sudden | ~low_cut[:, 1])
     is_tall = (height * _USUAL_HEIGHT > np.maximum(width, 1)) & ~is_cut[:, 1]
     has_odd_height = only_bottom & (is_short | is_tall)

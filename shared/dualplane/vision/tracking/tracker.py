@@ -42,7 +42,7 @@ class _Step(NamedTuple):
 
 
 class Tracker:
-    """Its answers depend only on its state and the arguments of its calls, in which `seq` must rise."""
+    """Its answers depend only on its state and the arguments of its calls. If `seq` does not rise, it starts afresh."""
 
     def __init__(self, state: TrackerState | None = None) -> None:
         state = state or TrackerState()
@@ -125,6 +125,9 @@ class Tracker:
         return [departure(track, box, onward(box, velocity)) for n, track in moving for box, velocity in [self._at(n)]]
 
     def _step_to(self, seq: int, frame_s: float) -> _Step:
+        if self._seq is not None and seq <= self._seq:
+            self._seq, self._is_watching = None, False
+            self._keep([])
         frames, frame_s = 1 if self._seq is None else seq - self._seq, min(frame_s, SLOW_CAMERA_S)
         step = _Step(seq, frame_s, min(frames * frame_s, SLOW_CAMERA_S))
         for track in self._tracks:
@@ -154,7 +157,9 @@ class Tracker:
 
     def _start_tracks(self, found: Candidates, owners: dict[int, int], seq: int, frame_s: float) -> dict[int, int]:
         new = [
-            n for n, each in enumerate(found.each) if n not in owners and (each.votes or each.covered <= _MOST_COVERED_WEAK)
+            n
+            for n, each in enumerate(found.each)
+            if n not in owners and (each.votes or each.covered <= _MOST_COVERED_WEAK)
         ]
         if not new:
             return {}

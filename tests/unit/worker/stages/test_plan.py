@@ -14,11 +14,10 @@ from PIL import Image
 from dualplane.inference import model as model_module
 from dualplane.inference.devices import choose_device
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.codec import decode, encode
+from dualplane.schemas.codec import decode
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.schemas.wire.checkpoint import Checkpoint
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import ResultBatch
 from dualplane.vision.decoders.boxes import report_arrays
@@ -125,15 +124,13 @@ def decoded(monkeypatch):
     return images
 
 
-async def test_key_points_follow_a_shrunk_frame_into_its_result_and_the_checkpoint(worker, tmp_path):
+async def test_key_points_follow_a_shrunk_frame_into_its_result(worker, tmp_path):
     rows = np.zeros((300, 9))
     rows[:2] = (8, 8, 24, 24, 0.9, 0, 10, 20, 0.75), (40, 40, 60, 60, 0.2, 0, 50, 50, 0.75)
     write_constant(tmp_path / "squares", {"out": rows}, [1, 3, 64, 64])
     await worker.run(Origin(size=(1024, 1024)), a=({"track": True, "deadline": 60}, [square("red")]))
     [found] = worker.of("a")[0].detections
     assert (found.box, found.keypoints) == ((128, 128, 384, 384), ((160, 320, 0.75),))
-    saved_state = decode(encode(worker.pipeline.routes[worker.streams["a"]].buffer.results.checkpoint()), Checkpoint)
-    assert [each.keypoints for each in saved_state.tracking.scene.detections] == [found.keypoints, ()]
 
 
 async def test_crops_of_several_frames_and_tenants_share_a_batch_and_each_frame_is_decoded_once(worker, decoded):
@@ -252,14 +249,12 @@ async def test_an_error_keeps_no_pixels_alive_until_the_collector_runs(worker, m
 @pytest.mark.parametrize(
     ("stages", "label"), [({"embed": {"model": "looks"}}, "green"), ({"classify": {"model": "looks"}}, None)]
 )
-async def test_an_embedding_reaches_the_result_and_is_not_saved_with_the_scene(worker, tmp_path, stages, label):
+async def test_an_embedding_reaches_the_result_of_a_tracked_stream(worker, tmp_path, stages, label):
     write_classifier(tmp_path / "looks", described=False)
     await worker.run(a=(CLASSIFY | stages | {"track": True}, [square("green")]))
     ((found,),) = [each.detections for each in worker.of("a")]
     assert found.embedding == pytest.approx(np.array(TINTS["green"]) * 4 / 255, abs=0.15)
     assert (worker.labels("a"), found.track_id) == ([label], 0)
-    saved_state = decode(encode(worker.pipeline.routes[worker.streams["a"]].buffer.results.checkpoint()), Checkpoint)
-    assert [each.embedding for each in saved_state.tracking.scene.detections] == [None]
 
 
 async def test_results_with_many_embeddings_go_in_several_messages_and_in_order(worker, tmp_path, decoded, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.schemas.codec import encode
-from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord, read_checkpoint
+from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord, Scene, read_checkpoint
 from dualplane.schemas.wire.results import SKIPPED, Detection, Gap
 from dualplane.worker.stages.base import TrackerInput
 from tests.support.services.reorder_buffers import buffer_of, deliver, publishable
@@ -37,10 +37,10 @@ def events(outcomes):
     return [(each.seq, event.type) for each in outcomes if not isinstance(each, Gap) for event in each.events]
 
 
-def running(delivery):
-    """Its car has been seen inside once."""
+def running(delivery, x=INSIDE):
+    """Its car has been seen once."""
     buffer = buffer_of(delivery=delivery, zones=ZONES)
-    see(buffer, 0, INSIDE)
+    see(buffer, 0, x)
     save(buffer)
     assert [each.seq for each in publish(buffer)] == [0]
     return buffer
@@ -56,7 +56,7 @@ def test_an_event_is_published_only_once_it_is_saved(delivery):
 
 
 def test_a_live_result_without_events_waits_for_nothing():
-    buffer = running("live")
+    buffer = running("live", OUTSIDE)
     see(buffer, 1, OUTSIDE)
     assert [each.seq for each in publish(buffer)] == [1]
 
@@ -72,7 +72,7 @@ def test_the_next_owner_sends_a_saved_event_as_it_was_and_ends_its_visit(deliver
     for seq, x in enumerate([INSIDE, INSIDE, OUTSIDE, OUTSIDE], start=2):
         see(successor, seq, x)
     save(successor)
-    assert events(publish(successor)) == [(5, "leave")]
+    assert events(publish(successor)) == [(4, "leave")]
 
 
 def test_no_event_rides_on_a_live_frame_that_the_dead_owner_may_have_answered():
@@ -104,7 +104,7 @@ def test_visits_follow_a_producer_to_another_broker():
     for seq, x in enumerate([INSIDE, INSIDE, OUTSIDE, OUTSIDE], start=2):
         see(second, seq, x, leg=2)
     save(second)
-    assert events(publish(second)) == [(5, "leave")]
+    assert events(publish(second)) == [(4, "leave")]
 
 
 @pytest.mark.parametrize("delivery", ["live", "lossless"])
@@ -130,15 +130,14 @@ def test_the_checkpoints_of_the_first_release_are_read():
     buffer = running("lossless")
     see(buffer, 1, INSIDE)
     tracking = save(buffer).tracking
-    handover = HandoverState(
-        run="r", next_seq=2, tracker=tracking.tracker, scene=tracking.scene, watching=tracking.watching
-    )
+    scene = Scene(detections=[], threshold=0.5, width=1000, height=500)
+    handover = HandoverState(run="r", next_seq=2, tracker=tracking.tracker, scene=scene, watching=tracking.watching)
     successor = buffer_of(delivery="lossless", zones=ZONES, saved=read_checkpoint(encode(handover)))
     for seq, x in enumerate([INSIDE, INSIDE, OUTSIDE, OUTSIDE], start=1):
         see(successor, seq, x)
     save(successor)
     outcomes = publish(successor)
-    assert events(outcomes) == [(4, "leave")]
+    assert events(outcomes) == [(3, "leave")]
     assert {each.detections[0].track_id for each in outcomes} == {0}
     suspicion = PoisonFrameRecord(run="r", seq=3, deaths=1)
     assert read_checkpoint(encode(suspicion)) == Checkpoint(suspicion=suspicion, complete=False)
