@@ -88,7 +88,7 @@ def associate(expected: PredictedTracks, found: Candidates, frame_size: Doubles,
     for is_plausible in rounds:
         order += best_first[is_plausible[best_first]].tolist()
     pairs = np.array(_first_come(order, tracks.tolist(), candidates.tolist()), np.int64)
-    return Matches(tracks[pairs], candidates[pairs], Innovation(*(each.take(pairs, 0) for each in seen)))
+    return Matches(tracks[pairs], candidates[pairs], Innovation._make(each.take(pairs, 0) for each in seen))
 
 
 def _within_reach(
@@ -129,7 +129,7 @@ def _likelihood(ours: Doubles, seen: Innovation, variance: Doubles) -> Doubles:
 
 def _likeliest_together(tracks: Integers, candidates: Integers, odds: Doubles) -> Flags:
     """Which of the pairs give the largest product of odds. In a crowd, the best pair alone may spoil two others."""
-    chosen = (np.bincount(tracks)[tracks] == 1) & (np.bincount(candidates)[candidates] == 1)
+    chosen: Flags = (np.bincount(tracks)[tracks] == 1) & (np.bincount(candidates)[candidates] == 1)
     if not chosen.all():
         contested = np.flatnonzero(~chosen)
         rows, columns = (np.unique(each[contested], return_inverse=True)[1] for each in (tracks, candidates))

@@ -95,7 +95,7 @@ class Tracker:
         found = candidates_of(given, threshold, by_label)
         owners, surprising, resized = self._continue_tracks(found, step)
         owners |= self._start_tracks(found, owners, seq, step.frame_s)
-        shown = {}
+        shown: dict[int, dict[str, object]] = {}
         for n, each in enumerate(found.each):
             if n in owners:
                 track = self._tracks[owners[n]]
