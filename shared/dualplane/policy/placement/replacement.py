@@ -31,7 +31,7 @@ class ReplacementVerdict:
     """What each of them would ask."""
 
 
-class _Change(NamedTuple):
+class _ChangedStream(NamedTuple):
     stream: StreamRecord
     worker: Member
     keeps_cost: bool
@@ -47,26 +47,28 @@ def judge_replacements(before: Records, after: Records, membership: Membership) 
     replaced = [change for change in changes if not change.keeps_cost]
     if to_load := _not_loaded(after, ((change.stream, change.worker) for change in replaced)):
         return ReplacementVerdict(to_load)
-    trial = _Trial(before, after, membership, changes)
-    for change in [change for change in changes if not trial.keep_if_no_heavier(change)]:
-        trial.admit(change)
+    cluster = _ClusterAfter(before, after, membership, changes)
+    for change in [change for change in changes if not cluster.keep_if_no_heavier(change)]:
+        cluster.admit(change)
     # A worker of another kind may yet turn out to be quick enough.
     untried = {
         (change.stream.name, worker.member.device): (change.stream, worker.member)
         for change in replaced
-        if change.stream.name in trial.refusals
-        for worker in trial.pool.workers.values()
-        if not why_ruled_out(demand := trial.demands[change.stream.name], worker)
+        if change.stream.name in cluster.refusals
+        for worker in cluster.pool.workers.values()
+        if not why_ruled_out(demand := cluster.demands[change.stream.name], worker)
         and worker.member.device not in membership.measurements(demand.model_identity)
     }
-    return ReplacementVerdict(_not_loaded(after, [*trial.moves, *untried.values()]), trial.refusals, trial.demands)
+    return ReplacementVerdict(
+        _not_loaded(after, [*cluster.moves, *untried.values()]), cluster.refusals, cluster.demands
+    )
 
 
 def has_tried(worker: Member, model: ModelRecord) -> bool:
     return model.identity in worker.models and worker.models[model.identity].state != "loading"
 
 
-def _changes(before: Records, after: Records, membership: Membership) -> Iterator[_Change]:
+def _changes(before: Records, after: Records, membership: Membership) -> Iterator[_ChangedStream]:
     """The scheduler itself admits a stream that has no worker."""
     workers = {worker.name: worker for worker in membership.alive("worker")}
     for name, new in after.of(StreamRecord).items():
@@ -75,7 +77,7 @@ def _changes(before: Records, after: Records, membership: Membership) -> Iterato
         if old and worker and not is_internal(name) and before.model_of(old) and after.model_of(new):
             keeps_cost = cost_key(old, before) == cost_key(new, after)
             if not keeps_cost or before.model_of(old) != after.model_of(new):
-                yield _Change(new, worker, keeps_cost)
+                yield _ChangedStream(new, worker, keeps_cost)
 
 
 def _not_loaded(records: Records, hosts: Iterable[tuple[StreamRecord, Member]]) -> dict[str, list[ModelRecord]]:
@@ -87,10 +89,10 @@ def _not_loaded(records: Records, hosts: Iterable[tuple[StreamRecord, Member]]) 
     return {worker: list(models.values()) for worker, models in missing.items()}
 
 
-class _Trial:
+class _ClusterAfter:
     """The cluster after the change, in which the changed streams are admitted one by one."""
 
-    def __init__(self, before: Records, after: Records, membership: Membership, changes: list[_Change]) -> None:
+    def __init__(self, before: Records, after: Records, membership: Membership, changes: list[_ChangedStream]) -> None:
         self._before, self._after, self._membership = before, after, membership
         self._profiles = after.profiles()
         self._old, new = Pool(before, membership), Pool(after, membership)
@@ -107,7 +109,7 @@ class _Trial:
         self.refusals: dict[str, str] = {}
         self.moves: list[tuple[StreamRecord, Member]] = []
 
-    def keep_if_no_heavier(self, change: _Change) -> bool:
+    def keep_if_no_heavier(self, change: _ChangedStream) -> bool:
         name, worker = change.stream.name, self.pool.workers[change.worker.name]
         old, new = self._old.placed[name][1], self.demands[name]
         is_light = self.pool.frame_cost(new, worker) * new.reserved_fps <= (
@@ -119,7 +121,7 @@ class _Trial:
             return True
         return False
 
-    def admit(self, change: _Change) -> None:
+    def admit(self, change: _ChangedStream) -> None:
         name, worker = change.stream.name, change.worker.name
         demand = self.demands[name]
         objection = self._inability(name, worker) or self._admission.objection(demand, worker)
@@ -148,7 +150,7 @@ class _Trial:
         self.pool.placed[name] = (worker, self.demands[name])
         self._admission.add(worker, self.demands[name])
 
-    def _demand(self, change: _Change, new: Pool) -> Demand:
+    def _demand(self, change: _ChangedStream, new: Pool) -> Demand:
         _, demand = (self._old if change.keeps_cost else new).placed[change.stream.name]
         added_s = 0.0 if change.keeps_cost else sum(self._added_by_later_models_s(change))
         return replace(
@@ -159,7 +161,7 @@ class _Trial:
             extra_gpu_s=max(demand.extra_gpu_s + added_s, 0.0),
         )
 
-    def _tile_runs(self, change: _Change, demand: Demand) -> float:
+    def _tile_runs(self, change: _ChangedStream, demand: Demand) -> float:
         """What was measured holds only for as many tiles, chosen in the same way."""
         old, new = self._before.of(StreamRecord)[change.stream.name], change.stream
         was, will_be = self._old.placed[new.name][1].tiles, demand.tiles
@@ -167,7 +169,7 @@ class _Trial:
             return demand.tile_runs * will_be / was
         return will_be
 
-    def _added_by_later_models_s(self, change: _Change) -> Iterator[float]:
+    def _added_by_later_models_s(self, change: _ChangedStream) -> Iterator[float]:
         """For as many objects as a frame has now, and at least one where it costs more: an empty scene fills again."""
         old, new = self._before.of(StreamRecord)[change.stream.name], change.stream
         report = change.worker.streams.get(new.name)
