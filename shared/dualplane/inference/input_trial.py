@@ -31,9 +31,11 @@ from dualplane.schemas.site.models import Colour, ModelOptions, Scale
 from dualplane.vision.decoders.base import Outputs, Reporting
 from dualplane.vision.decoders.detr import RF_DETR_OUTPUTS, has_open_scale
 from dualplane.vision.decoders.registry import DECODERS
+from dualplane.vision.decoders.whole_image import are_probabilities
 from dualplane.vision.errors import ModelError
 from dualplane.vision.pixel_format import (
     LEAST_SCORE,
+    MAX_PICTURES,
     Candidates,
     MirroredFinds,
     PixelFormat,
@@ -48,13 +50,13 @@ _SAMPLE_TIMES_S = (1.5, 3.5, 4.5, 5, 6, 7, 8, 9)
 """At which the demo's clip shows cars, bicycles and people."""
 _SAMPLE_COLUMNS = slice(139, 501)
 """Its middle, at 4:3. Whole, it is so wide that a model which stretches it finds little."""
-_MAX_OWN_PICTURES = 12
+_MAX_OWN_PICTURES = MAX_PICTURES - len(_SAMPLE_TIMES_S)
 _MAX_FROM_A_VIDEO = 3
 """One camera's frames are so alike that more would count one accident many times."""
 _VIDEO_FPS = 0.5
 _ENOUGH_SIDE = 640
 _DARKER = 0.7
-_IMAGENET = PixelFormat("imagenet", "rgb")
+_UNIT, _IMAGENET = PixelFormat("0-1", "rgb"), PixelFormat("imagenet", "rgb")
 _WHOLE_IMAGE = ("classify", "embedding")
 _ALSO_IMAGENET = ("rtdetr", "yolox")
 """RF-DETR, Deformable DETR and DEIMv2 answer like RT-DETR. YOLOX changed its input in August 2021."""
@@ -91,6 +93,9 @@ def choose_pixels(session: Session, options: ModelOptions, pictures: Iterator[Pi
         return CompletedOptions(options)
     fed = _format_of(trial.preprocessing)
     usual, presumption = _usual_formats(trial.decoder, session, is_named=bool(options.decoder))
+    if trial.decoder == "classify" and _is_ultralytics_classifier(session, trial):
+        usual, presumption = [_UNIT, _IMAGENET], "Ultralytics' classifiers have this input and output"
+        trial = PictureTrial(session, options.model_copy(update={"fit": options.fit or "crop"}), pictures)
     candidates = Candidates(
         scales=[fed.scale] if knows_scale else get_args(Scale),
         colours=[fed.colour] if knows_colour else get_args(Colour),
@@ -98,11 +103,13 @@ def choose_pixels(session: Session, options: ModelOptions, pictures: Iterator[Pi
         presumption=f"that colour order is usual for {trial.decoder}" if knows_scale else presumption,
     )
     chosen, reason = choose_format(candidates, trial.agreement)
+    completed = trial.options_for(chosen)
+    to_set = "scale and colour" if completed.fit == options.fit else "scale, colour and fit"
     note = (
         f"it is fed with scale {chosen.scale}, colour {chosen.colour} and fit {trial.preprocessing.fit}: {reason}; "
-        "set scale and colour to settle it"
+        f"to settle it, set {to_set} to those that it was trained with"
     )
-    return CompletedOptions(trial.options_for(chosen), note)
+    return CompletedOptions(completed, note)
 
 
 def _usual_formats(decoder: str, session: Session, *, is_named: bool) -> tuple[list[PixelFormat], str | None]:
@@ -111,12 +118,17 @@ def _usual_formats(decoder: str, session: Session, *, is_named: bool) -> tuple[l
     if decoder == "rtdetr" and outputs[:2] == RF_DETR_OUTPUTS:
         return [_IMAGENET, own], "RF-DETR has these outputs"
     usual = [own, _IMAGENET] if decoder in _ALSO_IMAGENET else [own]
-    if decoder == "classify" and outputs == ("output0",):  # Ultralytics' export, without its metadata.
-        usual.append(PixelFormat("0-1", "rgb"))
     # TensorFlow's models, which have their channels last, seldom take ImageNet's scale.
     is_open = decoder in _WHOLE_IMAGE and session.signature.layout == "NHWC"
     is_open |= decoder == "rtdetr" and has_open_scale(outputs) and not is_named
     return usual, None if is_open else f"that is usual for {decoder}"
+
+
+def _is_ultralytics_classifier(session: Session, trial: "PictureTrial") -> bool:
+    """Converters drop its metadata. YOLOv5's classifiers have the same names, but give logits, and want ImageNet's."""
+    signature = session.signature
+    names = signature.image.name, *(port.name for port in signature.outputs)
+    return names == ("images", "output0") and trial.gives_probabilities()
 
 
 def _format_of(preprocessing: Preprocessing) -> PixelFormat:
@@ -131,7 +143,7 @@ class PictureTrial:
     def __init__(self, session: Session, options: ModelOptions, pictures: Iterator[Pixels]) -> None:
         self._session, self._options, self._unread = session, options, pictures
         choice = choose_decoder(session, options)
-        self._reading = configure(session, choice, options).reading
+        self._config = configure(session, choice, options)
         self.decoder, self.preprocessing = choice.decoder_name, choice.preprocessing
 
     @functools.cached_property
@@ -142,6 +154,10 @@ class PictureTrial:
         """With only what differs from the decoder's own, so that the model's identity changes for no less."""
         fed = _format_of(self.preprocessing)._asdict()
         return self._options.model_copy(update={key: it for key, it in pixels._asdict().items() if it != fed[key]})
+
+    def gives_probabilities(self) -> bool:
+        outputs, _ = self._run(self._config.preprocessor, np.full((8, 8, 3), 128, np.uint8))
+        return are_probabilities(outputs[0])
 
     def agreement(self, pixels: PixelFormat) -> Floats:
         graph = self._session.signature
@@ -157,7 +173,7 @@ class PictureTrial:
     def _finds(self, preprocessor: Preprocessor, picture: Pixels) -> MirroredFinds:
         reporting = Reporting((), LEAST_SCORE, top_k=1, least_shown=1.0)
         found, mirrored = (
-            self._reading.decode(*self._run(preprocessor, each), reporting).detections
+            self._config.reading.decode(*self._run(preprocessor, each), reporting).detections
             for each in (picture, picture[:, ::-1])
         )
         return pair_up(found, mirrored, picture.shape[1])
@@ -167,7 +183,7 @@ class PictureTrial:
 
         def vector(picture: Pixels) -> Floats:
             values = next(each for each in self._run(preprocessor, picture)[0] if each.squeeze().ndim <= 1).ravel()
-            if values.min() >= 0 and np.isclose(values.sum(), 1, atol=0.01):  # Logits are steadier than probabilities.
+            if are_probabilities(values):  # Logits are steadier than probabilities.
                 return (logits := np.log(values + 1e-30)) - logits.mean()  # type: ignore[no-any-return]
             return values
 

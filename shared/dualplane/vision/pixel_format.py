@@ -19,14 +19,14 @@ from dualplane.vision.preprocessing import Floats
 
 LEAST_SCORE = 0.2
 """Of the detections that are compared."""
+MAX_PICTURES = 20
 
 # benchmarks.preprocessing measures what these lead to.
 _MIN_OVERLAP = 0.6
 _MIN_PICTURES = 3
 _NOTABLE = 0.1
-_STANDARD_ERRORS = 1.5
-_CLEARLY_LESS = 0.85
-_DOUBTFUL = 0.6
+_STANDARD_ERRORS = 2
+_CLEARLY_LESS = 0.88
 _CERTAIN = 0.9
 _MAX_LONE_IN_A_PICTURE = 1.5
 _MAX_LONE_TO_PAIRED = 0.25
@@ -63,7 +63,10 @@ class FormatUndecided(ModelError):
 
 
 def choose_format(candidates: Candidates, agreement: Callable[[PixelFormat], Floats]) -> tuple[PixelFormat, str]:
-    """With the reason. `agreement` runs the model, and gives a figure for each picture."""
+    """With the reason. `agreement` runs the model, and gives a figure for each picture.
+
+    What is usual stands while nothing does better. Anything else has to do clearly better. In between, it asks.
+    """
     agreement = functools.cache(agreement)
     by_scale = {scale: agreement(candidates.with_colour(scale)) for scale in candidates.scales}
     if not any(map(_is_evidence, by_scale.values())):  # It may know its objects by their colour.
@@ -77,42 +80,48 @@ def choose_format(candidates: Candidates, agreement: Callable[[PixelFormat], Flo
     for other in (PixelFormat(scale, colour) for colour in candidates.colours if colour != chosen.colour):
         if _beats(theirs := agreement(other), own):
             return other, f"on {pictures} it did clearly better with that than with {chosen.colour}"
-        if is_shown and chosen not in candidates.usual and not _beats(own, theirs):
+        if _casts_doubt(theirs, own) or (is_shown and chosen not in candidates.usual and not _beats(own, theirs)):
+            better = other if theirs.sum() > own.sum() else chosen
             raise FormatUndecided(
-                f"the model wants the scale {scale}, but neither its file nor {pictures} tell the colour order; "
+                f"neither the model's file nor {pictures} settle the colour order, though {better.colour} did better; "
                 f"set scale to {scale}, and colour to the one that it was trained with, rgb or bgr"
             )
     if is_shown:
         return chosen, f"on {pictures} it did clearly better with that than with other scales"
-    check = f"{pictures} do not speak against it" if _is_evidence(own) else "no picture could confirm it"
-    return chosen, f"{candidates.presumption}, and {check}"
+    if not _is_evidence(own):
+        return chosen, f"{candidates.presumption}, but it is a guess, since no picture could confirm it"
+    if rivals := " or ".join(each for each in by_scale if each != scale and not _beats(own, by_scale[each])):
+        return chosen, f"{candidates.presumption}, but it is a guess, since {pictures} do not rule out {rivals}"
+    return chosen, f"{candidates.presumption}, and {pictures} do not speak against it"
 
 
 def _choose_scale(candidates: Candidates, by_scale: Mapping[Scale, Floats]) -> tuple[Scale, bool]:
     """And whether the pictures have shown it."""
-    best = max(by_scale, key=lambda scale: by_scale[scale].sum())
-    if len(by_scale) == 1:
+    best, *others = sorted(by_scale, key=lambda scale: -by_scale[scale].sum())
+    if not others:
         return best, False
-    left = [scale for scale in by_scale if not _beats(by_scale[best], by_scale[scale])]
-    usual = [each.scale for each in candidates.usual if each.scale in left]
-    has_evidence, first = _is_evidence(by_scale[best]), candidates.usual[0].scale
+    left = [best, *(scale for scale in others if not _beats(by_scale[best], by_scale[scale]))]
     if left == [best]:
         return best, True
-    is_doubtful = has_evidence and by_scale[first].sum() < _DOUBTFUL * by_scale[best].sum()
-    if candidates.presumption and first in left and not is_doubtful:
-        return first, False
-    if has_evidence and usual == [best]:
-        return best, True
-    seen = f"{len(by_scale[best])} pictures do not decide" if has_evidence else "it finds too little in the pictures"
+    usual = candidates.usual[0].scale
+    if candidates.presumption and not _casts_doubt(by_scale[best], by_scale[usual]):
+        return usual, False
+    count, seen = len(by_scale[best]), "it finds too little in the pictures"
+    if _is_evidence(by_scale[best]):
+        seen = f"{count} pictures do not decide, though {best} did best"
+    more = ", or run `dualplane model try` on a dozen pictures of its objects" if count < MAX_PICTURES else ""
     raise FormatUndecided(
         f"the model's file does not say how it wants its pixels, and {seen}; "
-        f"set scale ({' or '.join(left)}) and colour (rgb or bgr) to those that it was trained with, "
-        "or run `dualplane model try` on a dozen pictures of its objects"
+        f"set scale ({' or '.join(left)}) and colour (rgb or bgr) to those that it was trained with{more}"
     )
 
 
 def _is_evidence(figures: Floats) -> bool:
     return bool((figures >= _NOTABLE).sum() >= _MIN_PICTURES)
+
+
+def _casts_doubt(rival: Floats, usual: Floats) -> bool:
+    return _is_evidence(rival) and bool(usual.sum() < _CLEARLY_LESS * rival.sum())
 
 
 def _beats(ours: Floats, theirs: Floats) -> bool:
@@ -168,5 +177,6 @@ def agreement_of_vectors(vectors: Floats, altered: Floats) -> Floats:
     distances = np.square(vectors[:, None].astype(np.float64) - altered).sum(axis=2)
     own = distances.diagonal()
     others = (distances.sum(axis=1) - own) / (len(vectors) - 1)
-    ratios: Floats = np.sqrt(others / np.maximum(own, others / _MAX_RATIO + 1e-30)).astype(np.float32)
+    # A fourth root narrows the gaps, since a little less contrast steadies a model by a tenth, right or wrong.
+    ratios: Floats = ((others / np.maximum(own, others / _MAX_RATIO + 1e-30)) ** 0.25).astype(np.float32)
     return ratios

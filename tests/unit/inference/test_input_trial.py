@@ -101,7 +101,7 @@ def test_pictures_show_the_scale_and_colour(tmp_path, scale, colour):
 @pytest.mark.parametrize("decoder", [None, "rtdetr"])
 def test_rf_detr_is_known_by_its_outputs_even_if_it_finds_nothing(tmp_path, decoder):
     options, note = complete_options(write_blind(tmp_path / "m.onnx", RF_DETR), ModelOptions(decoder=decoder))
-    assert (options.scale, "RF-DETR has these outputs, and no picture could confirm it" in note) == ("imagenet", True)
+    assert (options.scale, "RF-DETR has these outputs, but it is a guess" in note) == ("imagenet", True)
 
 
 def test_pictures_overrule_what_is_usual_for_a_named_decoder(tmp_path):
@@ -159,6 +159,15 @@ def test_it_asks_about_a_classifier_with_its_channels_last(tmp_path):
     path = write_constant(tmp_path / "m.onnx", {"out": [0.2, 0.8]}, (1, 32, 32, 3))
     with pytest.raises(FormatUndecided, match="set scale"):
         complete_options(path, ModelOptions())
+
+
+@pytest.mark.parametrize(("answer", "scale", "fit"), [([0.2, 0.8], "0-1", "crop"), ([-2.0, 3.0], None, None)])
+def test_an_ultralytics_classifier_is_known_without_its_metadata(tmp_path, answer, scale, fit):
+    """The one that gives logits is YOLOv5's, which takes the decoder's own input."""
+    path = write_constant(tmp_path / "m.onnx", {"output0": answer}, (1, 3, 32, 32))
+    options, _ = complete_options(path, ModelOptions())
+    assert (options.scale, options.fit) == (scale, fit)
+    assert complete_options(path, ModelOptions(fit="stretch")).options.fit == "stretch"
 
 
 def test_what_the_user_gave_is_never_overruled(tmp_path):

@@ -20,7 +20,7 @@ def _match_classes(trial: Trial) -> Reading | None:
     if len(trial.outputs) != 1 or trial.outputs[0].squeeze().ndim != 1 or trial.outputs[0].size == 0:
         return None
     values = trial.outputs[0].ravel()
-    is_certain = _are_probabilities(values) or not _may_be_embedding(values, trial.output_names[0])
+    is_certain = are_probabilities(values) or not _may_be_embedding(values, trial.output_names[0])
     return Reading(_decode_classes, len(values), is_certain, decode_batch=_decode_class_batch)
 
 
@@ -39,7 +39,7 @@ def _decode_class_batch(tensors: Outputs, placements: Sequence[Placement], repor
     values = tensors[0].reshape(len(placements), -1)
     scores = softmax(values)
     if values.min(axis=1).max() >= 0:  # Logits nearly always have a negative one in every row.
-        are_scores = [_are_probabilities(row) for row in values]
+        are_scores = [are_probabilities(row) for row in values]
         scores[are_scores] = values[are_scores]
     found: list[list[Classification]] = [[] for _ in placements]
     rows = np.arange(len(placements))
@@ -52,7 +52,7 @@ def _decode_class_batch(tensors: Outputs, placements: Sequence[Placement], repor
     return [Prediction(*placement.frame, classes=classes) for placement, classes in zip(placements, found, strict=True)]
 
 
-def _are_probabilities(values: Floats) -> bool:
+def are_probabilities(values: Floats) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 2e-3)
 
 
