@@ -68,7 +68,7 @@ def surface():
 
 def test_the_public_surface_is_as_listed():
     listed, found = set(LISTED.read_text().splitlines()), surface()
-    now_optional = {each.removesuffix("?") for each in found}
+    now_optional = {each.removesuffix("?") for each in found}  # A call that gives the argument still works.
     assert sorted(listed - found - now_optional) == [], "users' programs may need these; bring them back"
     assert sorted(found - listed) == [], (
         f"these would have to be kept for ever; hide them, or add them to {LISTED.name}"

@@ -94,6 +94,12 @@ async def test_shuffled_repeated_and_empty_batches_give_each_line_once(harness, 
     assert harness.collector.progress == JobProgress(name=JOB.name, frames_done=FRAMES, ending="succeeded")
 
 
+async def test_the_lines_of_a_recording_whose_time_is_not_known_have_no_time(harness):
+    await harness.send("first", range(FRAMES + 1))
+    await harness.task
+    assert "captured_at" not in json.loads(harness.files.read_log(JOB.name, 0).splitlines()[0])
+
+
 async def test_a_late_result_of_an_old_run_does_not_call_off_the_next_take(harness):
     await harness.send("first", [0], [2])
     second = await harness.next_take(None)

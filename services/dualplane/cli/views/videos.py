@@ -33,8 +33,11 @@ def event_lines(log: Iterable[bytes]) -> Iterator[bytes]:
         for result in (json.loads(line) for line in lines if b'"events":[{' in line):
             frame = {"captured_at": result.get("captured_at"), **result["meta"], "seq": result["seq"]}
             for event in result["events"]:
-                given = {key: value for key, value in event.items() if value is not None}
-                yield json.dumps(frame | given).encode() + b"\n"
+                yield json.dumps(_without_nulls(frame) | _without_nulls(event)).encode() + b"\n"
+
+
+def _without_nulls(fields: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _totals_table(counts: Sequence[Count]) -> Report:

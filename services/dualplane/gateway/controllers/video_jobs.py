@@ -164,13 +164,13 @@ def _log_line(result: Result, meta: VideoFrameMeta, plan: VideoPlan) -> bytes:
     from_stages = {key: value for key, value in result.meta.items() if key not in VideoFrameMeta.model_fields}
     fields = {
         "seq": meta.frame,
-        "captured_at": None if segment.starts_at is None else result.captured_at,
         "meta": from_stages | {"file": segment.name, "offset_s": meta.offset_s},
         # A replay is another run, and must give its events the same ids.
         "run": "",
         "events": [event.model_copy(update={"id": None}) for event in result.events],
     }
-    return with_event_ids(result.model_copy(update=fields)).model_dump_json(exclude={"stream", "run"}).encode() + b"\n"
+    left_out = {"stream", "run"} | ({"captured_at"} if segment.starts_at is None else set())
+    return with_event_ids(result.model_copy(update=fields)).model_dump_json(exclude=left_out).encode() + b"\n"
 
 
 class _RunningJob(NamedTuple):

@@ -39,7 +39,7 @@ def _times(segments: list[Segment], zone: str, *, has_start: bool) -> Iterator[s
             yield f"the time of {_files(len(times))} comes from {words}; the first frame is at {first}"
     if unknown := [each.name for each in segments if each.starts_at is None]:
         fix = "submit those apart, with --start" if len(unknown) < len(segments) else "give it with --start"
-        yield f"the time of {_files(len(unknown))} is not known ({some_of(unknown)}), so captured_at is null; {fix}"
+        yield f"the time of {_files(len(unknown))} is not known ({some_of(unknown)}), so there is no captured_at; {fix}"
 
 
 def _recordings(segments: list[Segment]) -> Iterator[str]:
