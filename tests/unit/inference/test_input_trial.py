@@ -187,7 +187,7 @@ def test_the_demos_clip_gives_eight_pictures(monkeypatch):
     assert [each.shape for each in pictures_of([])] == [(272, 362, 3)] * 8
 
 
-def test_the_gateway_stores_the_choice_and_keeps_what_an_earlier_release_stored(tmp_path):
+def test_the_gateway_stores_the_choice_and_keeps_it_for_that_file(tmp_path):
     folder, path = ModelFolder(tmp_path), write_blind(tmp_path / "m.onnx", RF_DETR)
     sha256 = sha256_of(path)
     folder.path(sha256).parent.mkdir(exist_ok=True)
@@ -195,10 +195,9 @@ def test_the_gateway_stores_the_choice_and_keeps_what_an_earlier_release_stored(
     spec = ModelSpec(source=f"sha256:{sha256}", threshold=0.5)
     checked = fetch_and_try(spec, folder, None)
     assert (checked.options, checked.chosen) == (ModelOptions(threshold=0.5, scale="imagenet"), ("scale",))
-    released = ModelRecord(name="m", source=spec.source, sha256=sha256, options=ModelOptions())
-    assert fetch_and_try(spec, folder, released).options == ModelOptions(threshold=0.5)
-    other_file = ModelRecord(name="m", source="other", sha256="0", options=ModelOptions())
-    assert fetch_and_try(spec, folder, other_file).options.scale == "imagenet"
+    tried = ModelRecord(name="m", source=spec.source, sha256=sha256, options=ModelOptions(), input=checked.input)
+    assert fetch_and_try(spec, folder, tried).options == ModelOptions(threshold=0.5)
+    assert fetch_and_try(spec, folder, tried.model_copy(update={"sha256": "0"})).options.scale == "imagenet"
 
 
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}

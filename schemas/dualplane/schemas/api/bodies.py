@@ -175,7 +175,7 @@ class Applied(Value):
     fit: LoadFit | None = None
     """Only of a dry run."""
     notes: list[str] = []
-    """For each new or changed model whose scale or colour had to be chosen: what was chosen, and why."""
+    """For each of its models whose scale or colour had to be chosen: what was chosen, and why."""
 
 
 class TokenRequest(Value):

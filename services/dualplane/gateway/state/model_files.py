@@ -73,13 +73,17 @@ def chosen_options(spec: ModelSpec, options: ModelOptions) -> tuple[str, ...]:
 
 
 def _complete(spec: ModelSpec, path: Path, known: ModelRecord | None) -> tuple[ModelOptions, str | None]:
-    """A file that is stored already is fed as before, unless an option of its input has changed."""
+    """A file that was tried already is fed as before, unless an option of its input has changed."""
     from dualplane.inference.input_trial import complete_options
+    from dualplane.vision.pixel_format import FormatUndecided
 
     if known:
         options = with_earlier_choices(spec, known)
         if options.model_dump(include=_INPUT_OPTIONS) == known.options.model_dump(include=_INPUT_OPTIONS):
-            return options, known.input_note
+            try:  # 0.1.0 made no trial, and stored no `input`.
+                return (options, known.input_note) if known.input else complete_options(path, options)
+            except FormatUndecided as question:  # Its streams are running, and must go on.
+                return options, f"it is fed as before, which may be wrong: {question}"
     return complete_options(path, ModelOptions.model_validate(with_published_options(spec).given))
 
 

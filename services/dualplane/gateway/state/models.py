@@ -57,7 +57,7 @@ class ModelService:
         return models
 
     async def note_inputs(self) -> None:
-        """Of the models that an earlier release stored, whose cameras' frames are large until then."""
+        """Tries the models that 0.1.0 stored. Until then their frames are large, and their scale may be wrong."""
         for known in list(self._records.of(ModelRecord).values()):
             if known.input or known.identity in self._unloadable or not self._folder.path(known.sha256).exists():
                 continue
@@ -68,9 +68,12 @@ class ModelService:
                 log.warning("frames are not shrunk for model %s: %s", known.name, error)
                 self._unloadable.add(known.identity)
                 continue
-            async with self._writer.editing():
-                if self._records.of(ModelRecord).get(known.name) == known:
-                    await self._writer.perform(Step(known, known.model_copy(update={"input": checked.input})))
+            if checked.input_note:
+                log.warning("model %s: %s", known.name, checked.input_note)
+            chosen = (*known.chosen, *checked.chosen)
+            await self._amend(
+                known, input=checked.input, options=checked.options, chosen=chosen, input_note=checked.input_note
+            )
 
     async def update_thresholds(self) -> None:
         """Of the catalog models that were added by their names alone, and so have no threshold of a user's.
@@ -82,10 +85,13 @@ class ModelService:
                 continue
             spec = ModelSpec(source=known.source)
             if (options := with_earlier_choices(spec, known)) != known.options:
-                changes = {"options": options, "chosen": chosen_options(spec, options)}
-                async with self._writer.editing():
-                    if self._records.of(ModelRecord).get(known.name) == known:
-                        await self._writer.perform(Step(known, ModelRecord(**known.model_dump() | changes)))
+                await self._amend(known, options=options, chosen=chosen_options(spec, options))
+
+    async def _amend(self, known: ModelRecord, **changes: object) -> None:
+        """Unless it has changed meanwhile. A copy would keep the cached `identity`, so the record is made anew."""
+        async with self._writer.editing():
+            if self._records.of(ModelRecord).get(known.name) == known:
+                await self._writer.perform(Step(known, ModelRecord(**known.model_dump() | changes)))
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
         if known and _is_unchanged(spec, known) and self._folder.path(known.sha256).exists():

@@ -124,10 +124,6 @@ class SiteService:
             dry_run=dry_run,
             changes=changes,
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
-            notes=[
-                f"model {model.name}: {model.input_note}"
-                for step in steps
-                if isinstance(model := step.new, ModelRecord) and model.input_note
-            ],
+            notes=[f"model {name}: {model.input_note}" for name, model in models.items() if model.input_note],
             fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

@@ -2,14 +2,17 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
+from dualplane.gateway.state.model_files import fetch_and_try
 from dualplane.gateway.state.models import ModelService
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site
+from tests.support.samples.models import write_constant
 
 DETR, SHA256 = "detr-resnet-50", "0" * 64
 
@@ -46,6 +49,28 @@ async def test_a_catalog_model_that_was_added_by_its_name_gets_todays_threshold(
         declared,
         classifier,
     )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "scale", "note"),
+    [(("dets", "labels"), "imagenet", "RF-DETR"), (("boxes", "logits"), None, "as before, which may be wrong")],
+)
+async def test_a_model_that_was_never_tried_is_corrected_or_else_flagged(tmp_path, monkeypatch, outputs, scale, note):
+    async def check(_, spec, known):
+        return fetch_and_try(spec, folder, known)
+
+    monkeypatch.setattr(ModelService, "_check_in_subprocess", check)
+    folder, released = ModelFolder(tmp_path), record("m", f"sha256:{SHA256}", threshold=0.5)
+    answers = np.full((3, 4), 0.5), np.full((3, 2), -9.0)
+    write_constant(folder.path(SHA256), dict(zip(outputs, answers, strict=True)), (1, 3, 32, 32))
+    service = ModelService(writer := Writer(released), folder)
+    await service.note_inputs()
+    stored = writer.records.of(ModelRecord)["m"]
+    assert (stored.options, note in stored.input_note) == (ModelOptions(threshold=0.5, scale=scale), True)
+    assert (stored.identity == released.identity) == (scale is None)
+    assert await service.resolve_all(Site(models={"m": ModelSpec(source=released.source, threshold=0.5)})) == {
+        "m": stored
+    }
 
 
 @pytest.mark.parametrize(
