@@ -32,6 +32,8 @@ _TENTATIVE = 0.008
 _STRIDE, _STRIDE_PER_S = 0.18, 2.4
 _STRIDE_SIZE_AGREEMENT = 0.75
 _STRIDE_UNSEEN_S = 0.3
+_PART_OF = 0.4
+"""What comes in over the border may first show only a head, of which so much lies in its next box."""
 _SAME_PLACE = 0.6
 """The least overlap with which a lost track is found again."""
 
@@ -76,10 +78,12 @@ def associate(expected: PredictedTracks, found: Candidates, frame_size: Doubles,
     is_strong, is_followed = found.is_strong[candidates], is_tentative + is_lost == 0
     sets_off = (unseen_s <= _STRIDE_UNSEEN_S) & (agreement >= _STRIDE_SIZE_AGREEMENT)
     sets_off &= np.square(seen.shift).sum(axis=1) <= np.square(strides[tracks])
+    of_union, of_smaller = overlaps(ours, theirs)
+    comes_in = (hits + misses == 1) & (seen.is_cut & (seen.growth > 0)).any(axis=1) & (of_smaller >= _PART_OF)
     rounds = [
         is_followed & ~is_strong & (affinity >= _WEAK),
-        is_followed & is_strong & ((affinity >= _LOOSE) | sets_off),
-        (is_lost > 0) & is_strong & same_label & (overlaps(ours, theirs)[0] >= _SAME_PLACE),
+        is_followed & is_strong & ((affinity >= _LOOSE) | sets_off | comes_in & same_label),
+        (is_lost > 0) & is_strong & same_label & (of_union >= _SAME_PLACE),
         (is_tentative > 0) & (affinity >= _TENTATIVE),
     ]
     close = np.flatnonzero(is_followed & is_strong & (affinity >= _CLOSE))

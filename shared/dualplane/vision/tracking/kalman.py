@@ -19,6 +19,7 @@ SURPRISE_SIGMAS = 5.0
 
 # Standard deviations, as shares of the box's size. Arms and legs make a width less steady than a height.
 _DETECTOR_NOISE = np.array([0.09, 0.04, 0.1, 0.022])
+_CUT_WIDTH_NOISE = 0.4
 _DRIFT = 0.007
 _FIRST_SPEED = 0.23
 # The same, in a second.
@@ -63,6 +64,7 @@ def start(boxes: Doubles, is_cut: Flags, peers: Estimates, frame_s: float) -> Es
     estimates = np.zeros((5, len(boxes), 4))
     estimates[0] = boxes
     estimates[2] = detector_variance(boxes)
+    estimates[2, :, 2] += np.square(boxes[:, 2] * _CUT_WIDTH_NOISE) * is_cut.any(axis=1)
     estimates[4] = areas * (usual + least * least * _FORESHORTENING)
     return estimates
 

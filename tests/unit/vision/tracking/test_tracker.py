@@ -129,6 +129,12 @@ def test_someone_who_stood_still_keeps_their_id_when_they_set_off(fps, heights_p
     tracking(lambda seq: seen(100 * heights_per_s * max(seq - 60, 0) / fps), frames=80, fps=fps)
 
 
+def test_someone_whose_head_comes_in_first_keeps_its_id():
+    tracker = Tracker()
+    for seq, box in enumerate([(300, 640, 400, 720), (330, 450, 560, 720), (380, 330, 620, 720)]):
+        assert ids(tracker, seq, Detection(label="person", score=0.9, box=box), size=(1280, 720)) == [0]
+
+
 def test_label_flicker_does_not_break_a_track():
     tracking(lambda seq: car(40 * seq, ("car", "truck", "bus")[seq % 3]))
 
