@@ -3,7 +3,7 @@ import pytest
 
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.vision.detections import DetectionArrays
-from dualplane.vision.filters import filtered
+from dualplane.vision.filters import Filter
 
 BOXES = {
     "person": (0.1, 0.2, 0.2, 0.7),  # 5% of the picture. It stands in the lower half, with its centre above.
@@ -31,4 +31,4 @@ LOWER_HALF = {"points": [[0, 0.5], [1, 0.5], [1, 1], [0, 1]]}
 )
 def test_what_is_left_does_not_depend_on_the_resolution(settings, left, size):
     found = DetectionArrays(list(BOXES), [0.9] * 3, np.array(list(BOXES.values())) * (size * 2))
-    assert filtered(found, StreamSpec(model="m", **settings), *size).labels == left.split()
+    assert found.select(Filter(StreamSpec(model="m", **settings), *size).shown(found, range(3))).labels == left.split()

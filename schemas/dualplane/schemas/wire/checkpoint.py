@@ -9,7 +9,8 @@ from dualplane.schemas.wire.results import Detection, Event, Gap, Result
 
 MAX_TRACKS: Final = 500
 """A model reports at most 300 detections, which leaves room for lost tracks."""
-MAX_LABEL_LENGTH: Final = 64
+MAX_LABEL_LENGTH: Final = 256
+"""Tracking cuts a longer label short."""
 MAX_VOTES: Final = 6
 IDS_PER_FRAME: Final = 1000
 MAX_TRACKED_SEQ: Final = 2**53 // IDS_PER_FRAME - 1
@@ -42,6 +43,8 @@ class Track(Value):
     """For how much longer it must be detected to be confirmed."""
     is_reported: bool = True
     """Zones and lines know of it."""
+    is_hidden: bool = False
+    """By a mask or a limit on size for its label."""
     origin: Box | None = None
     """Where it was first detected, as shares of the frame. None once it has moved."""
     has_appeared: bool = False

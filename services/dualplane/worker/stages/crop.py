@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
 from dualplane.media.images.codec import Box
 from dualplane.vision.detections import DetectionArrays
+from dualplane.vision.filters import Filter
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
 
@@ -40,4 +41,6 @@ class CropStage(BatchStage):
         labels = plan.spec.model_stages[self.setting].labels
         strong = found.reaching(plan.threshold, plan.spec.thresholds)
         wanted = [n for n in strong if not labels or found.labels[n] in labels]
+        if wanted and plan.spec.tracked:
+            wanted = Filter(plan.spec, frame.fields["width"], frame.fields["height"]).shown(found, wanted)
         return {n: tuple(found.boxes[n].tolist()) for n in sorted(wanted, key=lambda n: -found.scores[n])[:MAX_CROPS]}

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.vision.detections import DetectionArrays
-from dualplane.vision.filters import filtered
+from dualplane.vision.filters import Filter
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
 
 
 class FilterStage(BatchStage):
-    """Weak detections go too, so that nothing that is hidden keeps a track alive."""
+    """Weak detections go too. What depends on a tracked object's label is left to the stage `track`."""
 
     name = "filter"
 
@@ -20,5 +20,7 @@ class FilterStage(BatchStage):
     def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
         for frame in frames:
             if frame.detections:
-                found, size = DetectionArrays.of(frame.detections), (frame.fields["width"], frame.fields["height"])
-                frame.detections = filtered(found, frame.plan.spec, *size)
+                spec, found = frame.plan.spec, DetectionArrays.of(frame.detections)
+                rules = Filter(spec, frame.fields["width"], frame.fields["height"])
+                kept = rules.shown_by_some_label(found) if spec.tracked else rules.shown(found, range(len(found)))
+                frame.detections = found.select(kept)

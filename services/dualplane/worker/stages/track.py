@@ -6,7 +6,8 @@ from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, TrackerPosition, 
 from dualplane.schemas.wire.results import OK, STILL, Result
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.events.detect import OUTAGE_S
-from dualplane.vision.tracking.tracker import Tracker
+from dualplane.vision.filters import Filter
+from dualplane.vision.tracking.tracker import Selection, Tracker
 from dualplane.worker.stages.base import OrderedFrame, OrderedStage
 
 _RUNS_REMEMBERED = 8
@@ -21,7 +22,7 @@ _LEAST_FRAME_S = 1 / 65
 
 
 class TrackStage(OrderedStage):
-    """Leaves one detection for each object, with its track's id and label, and takes out the weak ones."""
+    """Leaves one detection for each object, with its track's id and label, and takes out weak and hidden ones."""
 
     name = "track"
 
@@ -35,18 +36,20 @@ class TrackStage(OrderedStage):
     def run(self, frame: OrderedFrame) -> None:
         result, given = frame.result, frame.to_track
         frame.has_tracker = bool(given or self._tracker)
+        size = result.width or 1, result.height or 1
         if self._is_stranded(frame):
             frame.is_stranded = True
             if given:
                 found = DetectionArrays.of(given.detections)
-                strong = found.build(found.reaching(given.threshold, frame.spec.thresholds))
-                frame.result = result.model_copy(update={"detections": strong})
+                shown = Filter(frame.spec, *size).shown(found, found.reaching(given.threshold, frame.spec.thresholds))
+                frame.result = result.model_copy(update={"detections": found.build(shown)})
             return
         if result.status == OK and given:
             self._tracker = self._tracker or Tracker()
             number, frame_s = self._step(frame, self._tracker)
-            size = result.width or 1, result.height or 1
-            detections, frame.sightings = self._tracker.update(number, *given, frame.spec.thresholds, size, frame_s)
+            rules = Filter(frame.spec, *size)
+            wanted = Selection(given.threshold, frame.spec.thresholds, rules.hides if rules.goes_by_label else None)
+            detections, frame.sightings = self._tracker.update(number, given.detections, wanted, size, frame_s)
             frame.result = result.model_copy(update={"detections": detections})
         elif result.status == STILL and self._tracker:
             frame.sightings = self._tracker.rest(*self._step(frame, self._tracker))

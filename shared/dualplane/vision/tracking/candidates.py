@@ -33,6 +33,8 @@ class Candidate(NamedTuple):
     """`kind_of` each of its labels, as bits."""
     covered: float
     """The most that it shares with a better candidate of its kind, of which it may be only a part."""
+    duplicates: tuple[int, ...] = ()
+    """The positions of its other detections that reached the threshold."""
 
 
 class Candidates(NamedTuple):
@@ -62,8 +64,9 @@ def candidates_of(found: DetectionArrays, threshold: float, by_label: Mapping[st
             merged[rank] = Candidate(ranked[rank], labels[rank], scores[rank], {}, kinds[rank], covered[rank])
         if rank < len(strong):
             merged[first].votes.setdefault(labels[rank], scores[rank])
-            if kinds[rank] != kinds[first]:
-                merged[first] = merged[first]._replace(kinds=_PERSON | _THING)
+            if first != rank:
+                was = merged[first]
+                merged[first] = was._replace(kinds=was.kinds | kinds[rank], duplicates=(*was.duplicates, ranked[rank]))
     order = sorted(merged, key=lambda rank: (rank >= len(strong), ranked[rank]))
     is_strong = np.array(order, np.int64) < len(strong)
     return Candidates([merged[rank] for rank in order], boxes.take(order, 0), is_strong, reaching[IDS_PER_FRAME:])

@@ -44,6 +44,7 @@ class TrackHistory:
     weak_s: float = 0.0
     odd_height_s: float = 0.0
     is_reported: bool = False
+    is_hidden: bool = False
 
     @property
     def is_lost(self) -> bool:

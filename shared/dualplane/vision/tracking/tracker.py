@@ -1,7 +1,7 @@
 """Follows the objects of one stream, after ByteTrack (Zhang et al., 2022)."""
 
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.tracking import kalman
 from dualplane.vision.tracking.association import PredictedTracks, associate
 from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
-from dualplane.vision.tracking.candidates import Candidates, candidates_of
+from dualplane.vision.tracking.candidates import Candidate, Candidates, candidates_of
 from dualplane.vision.tracking.history import SLOW_CAMERA_S, TrackHistory
 from dualplane.vision.tracking.sightings import Sighting, departure, exit_of, onward, sighting_of
 
@@ -22,6 +22,16 @@ _MOST_COVERED_WEAK = 0.4
 _SETTLED_HITS = 3
 _ESTIMATE = ("position", "velocity", "position_variance", "covariance", "velocity_variance")
 _HISTORY = tuple(each.name for each in dataclasses.fields(TrackHistory))
+
+
+class Selection(NamedTuple):
+    """Which objects a stream wants. An object's label is its track's."""
+
+    threshold: float
+    by_label: Mapping[str, float]
+    """Thresholds that take its place."""
+    hides: Callable[[str, Sequence[float]], bool] | None = None
+    """Given a label and a detection's corners."""
 
 
 class TrackedFrame(NamedTuple):
@@ -61,8 +71,8 @@ class Tracker:
 
     @property
     def has_tracks(self) -> bool:
-        """Tentative ones aside."""
-        return any(track.id is not None for track in self._tracks)
+        """Tentative and hidden ones aside."""
+        return any(track.id is not None and not track.is_hidden for track in self._tracks)
 
     def shorten_gap(self, until: int, most_frames: int) -> None:
         """Nobody looked at the frames before `until`, so they count as `most_frames` at most."""
@@ -80,13 +90,12 @@ class Tracker:
         self,
         seq: int,
         detections: Sequence[Detection],
-        threshold: float,
-        by_label: Mapping[str, float],
+        wanted: Selection,
         frame_size: tuple[int, int],
         frame_s: float,
     ) -> TrackedFrame:
-        """A track's id is `IDS_PER_FRAME` times the `seq` of its first answer, plus its index in that answer."""
-        given = DetectionArrays.of(detections)
+        """A track's id is `IDS_PER_FRAME` times the `seq` of its first answer, plus its index in that frame."""
+        given, (threshold, by_label, hides) = DetectionArrays.of(detections), wanted
         if seq > MAX_TRACKED_SEQ:
             return TrackedFrame(given.build(given.reaching(threshold, by_label)), [])
         self._size, step = frame_size, self._step_to(seq, frame_s)
@@ -96,15 +105,15 @@ class Tracker:
         owners, surprising, resized = self._continue_tracks(found, step)
         owners |= self._start_tracks(found, owners, seq, step.frame_s)
         shown: dict[int, dict[str, object]] = {}
-        for n, each in enumerate(found.each):
-            if n in owners:
-                track = self._tracks[owners[n]]
-                track.see(seq, each, step.step_s, step.frame_s)
-                if each.votes:
-                    track.id = seq * IDS_PER_FRAME + n if track.id is None else track.id
-                    shown[each.position] = {"track_id": track.id}
-                    if track.label != each.label:
-                        shown[each.position]["label"] = track.label
+        for n in sorted(owners):
+            each, track = found.each[n], self._tracks[owners[n]]
+            track.see(seq, each, step.step_s, step.frame_s)
+            track.is_hidden = hides is not None and hides(track.label, given.boxes[each.position].tolist())
+            if each.votes and track.id is None:
+                track.id = seq * IDS_PER_FRAME + n
+            position = each.position if each.label == track.label else _with_label(track.label, each, given)
+            if each.votes and given.scores[position] >= by_label.get(track.label, threshold) and not track.is_hidden:
+                shown[position] = {"track_id": track.id, "label": track.label}
         sightings = self._end_frame(step, surprising, resized)
         return TrackedFrame(given.with_fields(shown).build([*shown, *found.surplus]), sightings)
 
@@ -179,24 +188,34 @@ class Tracker:
         sightings, kept = [], []
         for n, (track, box) in enumerate(zip(self._tracks, self._in_frame(self._estimates[0]), strict=True)):
             if track.seen_seq == step.seq:
-                if track.is_believed(step.step_s) and n not in surprising:
+                if track.is_hidden:
+                    track.origin = track.origin and box  # For lines, its path begins where it comes into view.
+                elif track.is_believed(step.step_s) and n not in surprising:
                     sightings.append(sighting_of(track, box, self._size, step.frame_s, is_resized=n in resized))
             else:
-                was_under_way, was_lost = _is_under_way(track), track.is_lost
-                track.miss(step.step_s)
-                if was_under_way:
-                    _, velocity = self._at(n)
-                    if outside := exit_of(box, velocity, step.seq - track.seen_seq, track.unseen_s, step.frame_s):
-                        sightings.append(departure(track, box, outside))
-                        continue
-                    if track.is_lost:
-                        sightings.append(departure(track, box, onward(box, velocity)))
-                if track.is_lost and not was_lost:
-                    self._estimates[1::2, n] = 0.0
+                departures, has_exited = self._miss(n, step)
+                sightings += departures
+                if has_exited:
+                    continue
             if not track.is_forgotten:
                 kept.append(n)
         self._keep(kept)
         return sightings
+
+    def _miss(self, n: int, step: _Step) -> tuple[list[Sighting], bool]:
+        """Gives the track's departure once it has gone out of sight, and says whether that was over the border."""
+        track = self._tracks[n]
+        was_under_way, was_lost, departures = _is_under_way(track), track.is_lost, []
+        track.miss(step.step_s)
+        if was_under_way:
+            box, velocity = self._at(n)
+            if outside := exit_of(box, velocity, step.seq - track.seen_seq, track.unseen_s, step.frame_s):
+                return [departure(track, box, outside)], True
+            if track.is_lost:
+                departures = [departure(track, box, onward(box, velocity))]
+        if track.is_lost and not was_lost:
+            self._estimates[1::2, n] = 0.0
+        return departures, False
 
     def _keep(self, kept: list[int]) -> None:
         if len(kept) > MAX_TRACKS:
@@ -214,5 +233,10 @@ class Tracker:
         return [(x1, y1, x2, y2) for x1, y1, x2, y2 in (corners_of(boxes) / (self._size * 2)).tolist()]
 
 
+def _with_label(label: str, found: Candidate, given: DetectionArrays) -> int:
+    """Of an object's detections, the one with this label, or else the best."""
+    return next((n for n in found.duplicates if given.labels[n] == label), found.position)
+
+
 def _is_under_way(track: TrackHistory) -> bool:
-    return track.is_reported and track.origin is None and not track.is_lost
+    return track.is_reported and track.origin is None and not (track.is_lost or track.is_hidden)

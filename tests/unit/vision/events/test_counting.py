@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dualplane.schemas.wire.results import Detection
-from tests.support.samples.walks import RIGHT_HALF, UPWARDS, at, events, kinds, results, walk
+from tests.support.samples.walks import RIGHT_HALF, STILL, UPWARDS, at, events, kinds, results, walk
 
 RATES = [2, 5, 25]
 
@@ -117,3 +117,24 @@ def test_a_large_box_may_jitter_more_than_a_small_one():
         return [boxed(x - width / 2, 0.6, x + width / 2, 0.8) for x in places]
 
     assert (kinds(events(sway(0.06), lines=UPWARDS)), events(sway(0.5), lines=UPWARDS)) == (["left_to_right"], [])
+
+
+@pytest.mark.parametrize("moving", [False, True])
+@pytest.mark.parametrize(
+    "hiding",
+    [{"masks": {"bay": {"points": RIGHT_HALF["dock"]["points"], "labels": ["car"]}}}, {"max_area": {"car": 0.01}}],
+)
+def test_masks_and_limits_on_size_go_by_the_tracks_label(hiding, moving):
+    def shown(usual, at_times):
+        frames = [*[[at(0.8, label=usual)]] * 6, *[[at(0.8, label=at_times)]] * 3, STILL] * 3
+        found = results(frames, moving=moving, zones=RIGHT_HALF, **hiding)
+        return [each.label for result in found for each in (*result.events, *result.detections)]
+
+    assert shown("car", "truck") == []
+    assert shown("truck", "car") == ["truck"] * 28
+
+
+def test_what_comes_out_of_a_mask_has_not_crossed_the_line_within_it():
+    masks = {"road": {"points": [[0, 0], [0.6, 0], [0.6, 1], [0, 1]], "labels": ["person"]}}
+    lines = UPWARDS | {"gate": {"points": [[0.75, 1], [0.75, 0]]}}
+    assert [event.line for event in events(walk(0.2, 0.9), lines=lines, masks=masks)] == ["gate"]

@@ -11,7 +11,7 @@ from dualplane.schemas.codec import Message, decode, encode
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, MAX_TRACKS, TrackerState
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking.history import MAX_MISSES
-from dualplane.vision.tracking.tracker import Tracker
+from dualplane.vision.tracking.tracker import Selection, Tracker
 from tests.support.samples.scenes import HEIGHT, THRESHOLD, WIDTH, film, sample
 
 
@@ -33,7 +33,7 @@ def car(x, label="car", score=0.9):
 
 
 def update(tracker, seq, detections, *, fps=5, threshold=THRESHOLD, by_label=None, size=(4000, 4000)):
-    return tracker.update(seq, detections, threshold, by_label or {}, size, 1 / fps)
+    return tracker.update(seq, detections, Selection(threshold, by_label or {}), size, 1 / fps)
 
 
 def ids(tracker, seq, *detections, **options):
@@ -68,6 +68,12 @@ def test_a_label_may_have_its_own_threshold():
     given = [seen(0, score=0.5), car(400, score=0.2), car(900, "bus", score=0.2)]
     answer = update(Tracker(), 0, given, by_label={"person": 0.6, "car": 0.15}).detections
     assert [each.label for each in answer] == ["car"]
+
+
+def test_an_object_must_reach_the_threshold_of_its_tracks_label():
+    tracker, by_label = tracking(lambda _: car(0)), {"car": 0.7, "truck": 0.3}
+    assert ids(tracker, 10, car(0, "truck", 0.5), by_label=by_label) == []
+    assert ids(tracker, 11, car(0, "truck", 0.8), by_label=by_label) == [0]
 
 
 def test_a_newcomer_is_numbered_by_its_place_in_the_answer():
@@ -142,7 +148,8 @@ def test_label_flicker_does_not_break_a_track():
 def test_an_object_with_two_labels_is_one_detection_with_the_label_of_its_history():
     tracker = tracking(lambda seq: car(10 * seq))
     both = [car(100, score=0.5), car(104, "truck")]
-    assert update(tracker, 10, both).detections == [both[1].model_copy(update={"label": "car", "track_id": 0})]
+    assert update(tracker, 10, both).detections == [both[0].model_copy(update={"track_id": 0})]
+    assert update(tracker, 11, both[1:]).detections == [both[1].model_copy(update={"label": "car", "track_id": 0})]
 
 
 def test_a_first_wrong_label_is_outvoted():
@@ -232,7 +239,7 @@ def test_degenerate_boxes_and_changes_of_scale_leave_the_state_finite(seed):
         for _ in range(150):
             seq += int(random.choice([1, 1, 1, 7, 50]))
             boxes = random.integers(-1, 2, (random.integers(6), 4)) * random.choice([1e-300, 1, 640, 3840, 1.7e308])
-            given = [Detection(label="x" * 99, score=random.choice([0.2, 0.9]), box=box) for box in boxes.tolist()]
+            given = [Detection(label="x" * 300, score=random.choice([0.2, 0.9]), box=box) for box in boxes.tolist()]
             answer = update(tracker, seq, given).detections
             strong = {each.box for each in given if each.score >= THRESHOLD}
             assert {each.box for each in answer} <= strong

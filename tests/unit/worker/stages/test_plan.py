@@ -157,11 +157,12 @@ async def test_streams_in_one_batch_keep_their_own_masks_sizes_and_thresholds(wo
         "large": ({"min_area": "5%"}, "person"),
         "masked": ({"masks": top}, "bicycle"),
         "tracked": ({"masks": top, "track": True}, "bicycle"),
+        "by-label": ({"max_area": {"*": "1%", "bicycle": "9%"}, "track": True}, "bicycle"),
     }
     await worker.run(**{name: (CLASSIFY | spec, [square("red")]) for name, (spec, _) in streams.items()})
     found = {name: " ".join(each.label for each in worker.of(name)[0].detections) for name in streams}
     assert found == {name: labels for name, (_, labels) in streams.items()}
-    assert (worker.runs["squares"], sum(worker.runs["colours"])) == ([6], 8)
+    assert (worker.runs["squares"], sum(worker.runs["colours"])) == ([7], 9)
     assert all(all(worker.labels(name)) for name in streams)
 
 
