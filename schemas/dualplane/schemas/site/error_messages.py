@@ -10,6 +10,8 @@ from dualplane.schemas.refusals import Finding, advice_for, likeliest, shorten
 from dualplane.schemas.site.field_types import FieldType
 
 _SECRET_KEYS = ("password", "secret")
+# By their spelling alone, these would lead to min_fps and max_side.
+_OTHER_WORDS = {"min_size": "min_area", "max_size": "max_area", "min_score": "thresholds"}
 # Without its space, `password: x` becomes part of another key or value.
 _GLUED_SECRET = re.compile(r"((?:password|secret) ?[:=])\S[^;]*", re.IGNORECASE)
 # Any part of a URL may be a token. Advice spells its examples with capitals, and those stay.
@@ -36,6 +38,8 @@ def _explain(detail: Finding, model: type[BaseModel], value: Any) -> InvalidInpu
     if detail["type"] == "literal_error":
         text = shorten(str(value))
         return InvalidInput(f"{subject(path)} cannot be {text!r}; {suggest(text, field.choices)}", path)
+    if detail["type"].startswith("bool_") and field.fields:
+        return InvalidInput(f"{subject(path)}: {advice_for(detail)}, or the keys {', '.join(field.fields)}", path)
     if detail["type"] == "missing":
         path += (str(detail["loc"][-1]),)
     return InvalidInput(f"{subject(path)}: {advice_for(detail)}" if path else advice_for(detail), path)
@@ -49,7 +53,8 @@ def _unknown_key(path: KeyPath, siblings: dict[str, object], parent: FieldType) 
     # In `{password: a,b}`, the end of the password is a key.
     is_tail = previous in _SECRET_KEYS or (previous in ("url", "source") and "://" in str(siblings[previous]))
     shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(shorten(key))
-    return InvalidInput(f"unknown key {shown}; {suggest(shorten(key), parent.fields)}", path)
+    meant = _OTHER_WORDS[key] if _OTHER_WORDS.get(key) in parent.fields else shorten(key)
+    return InvalidInput(f"unknown key {shown}; {suggest(meant, parent.fields)}", path)
 
 
 def without_secrets(error: InvalidInput) -> str:

@@ -15,6 +15,7 @@ class FieldType:
         lists = [each for each in types if get_origin(each) in (list, tuple)]
         maps = [each for each in types if get_origin(each) is dict]
         self.fields = {name: field.annotation for model in models for name, field in model.model_fields.items()}
+        self.required = [name for model in models for name, field in model.model_fields.items() if field.is_required()]
         self.key_type = get_args(maps[0])[0] if maps else None
         self.takes_keys, self.takes_list, self.takes_none = bool(models or maps), bool(lists), NoneType in types
         self.scalars = [each for each in types if each not in (*models, *lists, *maps, NoneType)]

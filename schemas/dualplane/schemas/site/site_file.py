@@ -202,14 +202,22 @@ def _scalar(node: yaml.Node, wanted: FieldType, path: KeyPath) -> object:
         if node.value == "":
             raise InvalidInput(f"{subject(path)} has no value; give one or remove it", path)
     if not wanted.scalars:
-        shape = "a list; write [a, b]" if wanted.takes_list else "keys; write 'key: value' lines, without '-'"
-        raise InvalidInput(f"{subject(path)} takes {shape}", path)
+        raise InvalidInput(f"{subject(path)} takes {_shape(wanted, path)}", path)
     if not isinstance(node, yaml.ScalarNode):
         raise InvalidInput(f"{subject(path)} takes one value; quote text that has ': ' or brackets", path)
     if path == ("version",) and re.fullmatch(r"\d{1,9}(\.\d+)?", node.value) and float(node.value) > _VERSION:
         # Before pydantic's checks, since a newer file is likely to have keys that are unknown here.
         raise InvalidInput(f"version {node.value} is newer than {_VERSION}; upgrade dualplane", path)
     return wanted.read(node.value)
+
+
+def _shape(wanted: FieldType, path: KeyPath) -> str:
+    if wanted.takes_list:
+        return "a list; write [a, b]"
+    if path[-1:] == ("thresholds",):
+        return 'a score for each label; write {person: 0.7, "*": 0.5}, where "*" is all the others'
+    example = f", such as {wanted.required[0]}" if wanted.required else ""
+    return f"keys{example}; write 'key: value' lines, without '-'"
 
 
 def _only_document(lines: list[str]) -> yaml.Node:
