@@ -66,6 +66,8 @@ def stream_condition(
     worker = reporting_worker(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
     state, (cause, reason) = _state(stream, assignment, report), _reason(stream, records, report, source)
+    if _awaits_verdict(assignment, records, membership):  # The edit may be the fix.
+        state, reason = "starting" if assignment.worker else "waiting", None
     if lacks := _lacking_role(stream, state, report, membership):
         reason = _WITHOUT[lacks]
     since = None
@@ -108,6 +110,12 @@ def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | 
     if report is None or report.state != "running":
         return "starting"
     return "finished" if _was_played(stream, assignment) and not report.held else "running"
+
+
+def _awaits_verdict(assignment: Assignment, records: Records, membership: Membership) -> bool:
+    """A refusal is always written again after an edit."""
+    is_edited = records.revision(Assignment, assignment.name) != records.epoch(assignment.name)
+    return assignment.refused and not assignment.paused and is_edited and bool(membership.alive("scheduler"))
 
 
 def _reason(

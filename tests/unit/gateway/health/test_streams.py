@@ -31,6 +31,18 @@ def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
     assert (problems(fake, "shop"), problems(fake, "yard"), problems(fake, "other")) == ([shop], [yard], [])
 
 
+def test_a_refusal_from_before_an_edit_is_not_given_as_the_answer_to_it():
+    fake = FakeCluster()
+    fake.worker("a", 0.1)
+    fake.stream("t/cam", fps=20)
+    fake.schedule()
+    fake.stream("t/cam", fps=15)
+    [stream] = build_status(fake.records, fake.membership, Observations(), 0.0).streams
+    assert (stream.state, stream.reason) == ("waiting", None)
+    fake.schedule()
+    assert "of the 15 frames/s" in problems(fake)[0].message
+
+
 def test_a_model_that_is_being_measured_is_not_broken_but_a_pool_of_drained_workers_is():
     fake = FakeCluster()
     fake.worker("a")
