@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from dualplane.cli.terminal import progress_bars, say
+from dualplane.cli.terminal import progress_bars, say, stderr
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.inference.files.hub import Progress
 from dualplane.inference.sources import (
@@ -89,7 +89,8 @@ class LocalSite:
                     await gateway.call("PUT", f"model-files/{sha256}", _chunks(path, progress))
         try:
             query = {"dry_run": dry_run, "prune": prune}
-            return await gateway.ask(Applied, "PUT", "site", self.site, query=query, timeout_s=MODEL_TIMEOUT_S)
+            with stderr.status("waiting for the cluster, which first loads and times any new model"):
+                return await gateway.ask(Applied, "PUT", "site", self.site, query=query, timeout_s=MODEL_TIMEOUT_S)
         except DualplaneError as error:
             raise self._located(error) from None
 

@@ -18,7 +18,7 @@ _STRUCTURED = (".json", ".yaml", ".yml")
 _KEYS = ("names", "id2label", "labels", "classes", "categories")
 """Of Ultralytics' data.yaml, a config.json of transformers, and COCO's annotations."""
 _NUMBERED = re.compile(
-    r"""["']?(?P<id>\d{1,9})["']?(?:\s*(?P<mark>[\t:,;=|])\s*|[.)]\s+|\s+-\s+(?!\d)|\s+(?![-\u2013]\s))(?P<name>.*)"""
+    r"""["'\[]?(?P<id>\d{1,9})["'\]]?(?:\s*(?P<mark>[\t:,;=|])\s*|[.)]\s+|\s+-\s+(?!\d)|\s+(?![-\u2013]\s))(?P<name>.*)"""
 )
 _SYNSET = re.compile(r"n\d{8}[\s:,]+(?P<name>[^,]+).*")
 """ImageNet's `n01440764 tench, Tinca tinca`. Of its synonyms the first is the label, as in the catalog."""

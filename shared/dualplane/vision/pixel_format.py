@@ -6,7 +6,7 @@ others in the mirror image. So a format is judged by how well the answers for a 
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,6 +79,9 @@ def choose_format(candidates: Candidates, agreement: Callable[[PixelFormat], Flo
     own = agreement(chosen)
     for other in (PixelFormat(scale, colour) for colour in candidates.colours if colour != chosen.colour):
         if _beats(theirs := agreement(other), own):
+            if not is_shown and len(by_scale) > 1:  # The scales were compared in the wrong order of colours.
+                again = replace(candidates, colours=[other.colour], presumption=None)
+                return choose_format(again, agreement)
             return other, f"on {pictures} it did clearly better with that than with {chosen.colour}"
         if _casts_doubt(theirs, own) or (is_shown and chosen not in candidates.usual and not _beats(own, theirs)):
             better = other if theirs.sum() > own.sum() else chosen

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -102,6 +103,19 @@ def test_pictures_show_the_scale_and_colour(tmp_path, scale, colour):
 def test_rf_detr_is_known_by_its_outputs_even_if_it_finds_nothing(tmp_path, decoder):
     options, note = complete_options(write_blind(tmp_path / "m.onnx", RF_DETR), ModelOptions(decoder=decoder))
     assert (options.scale, "RF-DETR has these outputs, but it is a guess" in note) == ("imagenet", True)
+
+
+def test_try_reads_an_rf_detr_with_its_own_classes_external_data_and_numbered_labels(tmp_path):
+    path, labels, image = (tmp_path / name for name in ("m.onnx", "labels.txt", "a.jpg"))
+    model = onnx.load(write_detector(path, RF_DETR, "imagenet"))
+    onnx.save(model, path, save_as_external_data=True, location="m.onnx.data", size_threshold=8)
+    labels.write_text("1  vest\n0  hard hat\n")
+    image.write_bytes(encode_jpeg(picture(7), 98))
+    words = ["try", path, image, "--labels", labels, "--json", "--device", "cpu"]
+    done = CliRunner().invoke(app, list(map(str, words)), env={"DUALPLANE_CACHE": str(tmp_path / "cache")})
+    [found] = json.loads(done.stdout)["detections"]
+    assert (found["label"], found["score"]) == ("hard hat", pytest.approx(0.95, abs=0.03))
+    assert found["box"] == [9.6, 9.6, 22.4, 22.4]
 
 
 def test_pictures_overrule_what_is_usual_for_a_named_decoder(tmp_path):

@@ -55,6 +55,7 @@ def read(tmp_path, text, name="l.txt"):
         *(f"0{mark}no\n1{mark}fork lift\n2{mark}50 km/h" for mark in (" ", "   ", "\t", ": ", ":", ",", ";", ". ")),
         "2 50 km/h\n0 no\n\n# vehicles\n1 fork lift",
         "1 no\n2 fork lift\n3 50 km/h",
+        "[0] no\n[1] fork lift\n[2] 50 km/h",
         "0 no\n4 fork lift\n5\n7 50 km/h",
         'id,name\n"0","no"\n1,"fork lift",\n2,50 km/h\n,',
         "Name;Colour;Class ID\nno;red;0\nfork lift;;1.0\n50 km/h;blue;2",

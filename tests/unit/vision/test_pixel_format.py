@@ -56,6 +56,16 @@ def test_it_asks_if_the_other_colour_order_does_better_but_not_clearly():
         choose_format(candidates, lambda pixels: figures.get(pixels, np.zeros(6)))
 
 
+def test_the_usual_scale_has_no_claim_once_the_colour_order_is_not_the_usual_one():
+    candidates = Candidates(list(SCALES), ["rgb", "bgr"], [IMAGENET], "usual")
+
+    def agreement(pixels):
+        return np.full(6, 1 if pixels.colour == "bgr" else 0.5) * (pixels.scale in ("imagenet", "-1..1"))
+
+    with pytest.raises(FormatUndecided, match=r"set scale \(-1..1 or imagenet\)"):
+        choose_format(candidates, agreement)
+
+
 def test_what_is_usual_is_called_a_guess_if_another_scale_does_as_well():
     candidates = Candidates(list(SCALES), ["rgb"], [IMAGENET], "usual")
     _, reason = choose_format(candidates, lambda pixels: np.ones(6) * (pixels.scale in ("imagenet", "-1..1")))

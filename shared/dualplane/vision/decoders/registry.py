@@ -78,6 +78,7 @@ def detect_decoder(trial: Trial, labels: Labels) -> str:
         fitting = [name for name, reading in readings.items() if reading.classes in (None, *counts)]
         if len(fitting) == 1 and readings[fitting[0]].classes is not None:
             return fitting[0]
+        readings = {name: readings[name] for name in fitting} or readings  # The others would only refuse the labels.
     outputs = f"the model's outputs, {_shapes(trial)}"
     if not readings:
         raise DecoderUndecided(f"no decoder reads {outputs}; install a plug-in, or set the decoder to raw")

@@ -137,6 +137,8 @@ def test_rf_detr_may_have_four_classes_and_boxes_that_overhang(path):
 def test_the_number_of_labels_settles_some_doubts(path):
     assert boxes(load(write_constant(path, {"out": table(CELLS)}, SHAPE), labels=LABELS)) == CENTRED
     assert load(write_constant(path, {"out": np.arange(80)}), labels="coco").decoder_name == "classify"
+    with pytest.raises(ModelError, match=r"set the decoder to yolov5 or yolox$"):
+        load(write_constant(path, {"out": np.tile([64, 32, 10, 10, 0, 0, 0, 0], (CELLS, 1))}, SHAPE), labels=LABELS)
 
 
 def test_yolox_is_not_read_as_yolov5(path):
