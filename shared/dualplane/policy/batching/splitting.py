@@ -213,7 +213,7 @@ def _worth_using(slots: Slots, units: int) -> Slots:
     """One device keeps a small job whole, if the others could hardly shorten it."""
     if len(slots) < 2:
         return slots
-    alone_s = {device: max(each.finish_s(math.ceil(units / len(own))) for each in own) for device, own in slots.items()}
+    alone_s = {device: _last_finish_s(own, units) for device, own in slots.items()}
     best = min(alone_s, key=lambda device: alone_s[device])
     return {best: slots[best]} if alone_s[best] <= _emptied_s(_flat(slots), units) + _WORTH_SHARING_S else slots
 
@@ -223,12 +223,22 @@ def _share(own: SlotEstimate, others: Sequence[SlotEstimate], units: int) -> int
     if not others:
         return units
     whole = min(max(math.floor((_emptied_s([own, *others], units) - own.ready_s) / own.each_s), 0), units)
-    without_us_s = max(_emptied_s(others, units - whole), _first_finish_s(others))
+    without_us_s = _last_finish_s(others, max(units - whole, 1))
     return whole + (whole < units and own.finish_s(whole + 1) <= without_us_s + _EPSILON)
 
 
 def _first_finish_s(estimates: Sequence[SlotEstimate]) -> float:
     return min((estimate.finish_s(1) for estimate in estimates), default=math.inf)
+
+
+def _last_finish_s(estimates: Sequence[SlotEstimate], units: int) -> float:
+    """As `_emptied_s`, but no unit is divided between slots."""
+    level_s = _emptied_s(estimates, units)
+    done = [max(math.floor((level_s - each.ready_s) / each.each_s), 0) for each in estimates]
+    for _ in range(units - sum(done)):
+        level_s, n = min((each.finish_s(done[n] + 1), n) for n, each in enumerate(estimates))
+        done[n] += 1
+    return level_s
 
 
 def _emptied_s(estimates: Sequence[SlotEstimate], units: int) -> float:

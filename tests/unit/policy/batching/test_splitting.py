@@ -3,7 +3,7 @@ import itertools
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dualplane.policy.batching.splitting import QUANTUM_S, DeviceSpeed, Splitter
@@ -41,6 +41,8 @@ def test_the_first_chunks_follow_the_profile():
     units=st.integers(1, 400),
     devices=st.lists(st.tuples(st.floats(0.0005, 0.3), st.integers(1, 3)), min_size=1, max_size=4),
 )
+@example(units=3, devices=[(0.25, 3), (0.09375, 1)])
+@example(units=2, devices=[(0.0075, 1), (0.0044, 3)])
 def test_all_devices_together_do_each_unit_once_and_are_never_slower_than_the_best_alone(units, devices):
     truth = {str(n): Cost(each_s=each_s) for n, (each_s, _) in enumerate(devices)}
     slots = {str(n): count for n, (_, count) in enumerate(devices)}
