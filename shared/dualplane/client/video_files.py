@@ -27,6 +27,7 @@ _VIDEO_SUFFIX = re.compile(
 _NOT_THE_USERS = (".", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 """Where systems keep thumbnails and deleted files."""
 _KINDS_COUNTED = 100
+_URL = re.compile(r"(https?|rt[sm]ps?):/", re.IGNORECASE)
 
 
 class LocalVideo(NamedTuple):
@@ -40,6 +41,8 @@ class LocalVideo(NamedTuple):
 
 def find_videos(paths: Sequence[Path]) -> tuple[list[LocalVideo], dict[str, int]]:
     """The videos in order, and how many other files of each suffix the folders have. Checks the limits of a job."""
+    if any(_URL.match(str(path)) for path in paths):  # Not repeated, since it may hold a password.
+        raise InvalidInput("a job reads files, not URLs; download the video, or make a stream with that source")
     paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 - A link keeps its own name.
     if len({re.sub(r"\d+", "", str(path)) for path in paths}) == 1:  # A shell puts part-10 before part-2.
         paths.sort(key=lambda path: name_order(path.as_posix()))

@@ -1,6 +1,7 @@
 """Which files a video job gets, and under which names."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,8 @@ def test_a_wrong_path_or_a_folder_without_videos_is_refused(tmp_path):
         find_videos([tmp_path])
     with pytest.raises(InvalidInput, match=r"cannot read .*typo"):
         find_videos([*make(tmp_path, "a.mp4"), tmp_path / "typo.mp4"])
+    with pytest.raises(InvalidInput, match=r"^a job reads files, not URLs; [^@]*$"):
+        find_videos([Path("rtsp://admin:secret@camera.example/sub")])
 
 
 def test_the_local_time_zone_is_known_by_name(monkeypatch):
