@@ -92,7 +92,7 @@ async def test_segments_count_as_the_uncut_recording_does_and_set_off_no_alarm(
         assert {each["stream"] for each in receiver.bodies} == {"shop/door"}
 
     assert (whole.state, whole.tenant, whole.runs) == ("succeeded", "shop", "squares")
-    assert [each["type"] for each in events_of(whole_log)] == ["cross", "enter", "leave"]
+    assert [each["type"] for each in events_of(whole_log)] == ["enter", "cross", "leave"]
     assert happenings(cut_log, until=TEN + 5) == happenings(whole_log)
     crossing = events_of(cut_log)[0]
     assert crossing["captured_at"] == pytest.approx(TEN + int(crossing["file"][-5]) + crossing["offset_s"], abs=1e-3)

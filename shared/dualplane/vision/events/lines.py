@@ -38,7 +38,7 @@ def update_line(
 def _clear_of(line: LineSpec, box: Box) -> Point | None:
     """The box's anchor, unless that is too near the line to be surely on one side."""
     start, end = line.points
-    point = anchor(box, line)
+    point = _within_ends(anchor(box, line), start, end)
     distance, length = offset(point, start, end), math.dist(start, end)
     sign = math.copysign(1 / length, distance)
     away = (start[1] - end[1]) * sign, (end[0] - start[0]) * sign
@@ -46,6 +46,19 @@ def _clear_of(line: LineSpec, box: Box) -> Point | None:
         return point
     # Between a line and the frame's border there may be no room for the whole margin.
     return point if abs(distance) > max(room(point, away), 0) else None
+
+
+def _within_ends(point: Point, start: Point, end: Point) -> Point:
+    """What is beyond a border that the line runs into stays on the side on which it passed that border."""
+    if 0 <= point[0] <= 1 and 0 <= point[1] <= 1:
+        return point
+    place, length = list(point), math.dist(start, end)
+    for tip, other in ((start, end), (end, start)):
+        way = [(tip[axis] - other[axis]) / length for axis in (0, 1)]
+        gap, axis = min((((way[axis] > 0) - tip[axis]) / way[axis], axis) for axis in (0, 1) if way[axis])
+        if gap <= _OPEN_END:
+            place[axis] = min(place[axis], 1.0) if way[axis] > 0 else max(place[axis], 0.0)
+    return place[0], place[1]
 
 
 def _crosses(line: LineSpec, last: Point, point: Point) -> bool:

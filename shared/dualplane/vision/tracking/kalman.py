@@ -75,6 +75,11 @@ def stop(estimates: Estimates) -> Estimates:
     return stopped
 
 
+def rescale(estimates: Estimates, across: float, down: float) -> Estimates:
+    factors = np.array([across, down] * 2)
+    return np.concatenate([estimates[:2] * factors, estimates[2:] * np.square(factors)])
+
+
 def predict(estimates: Estimates, frames: Doubles, frame_s: float) -> Estimates:
     """Moves each estimate on by its own number of frames, in one step."""
     position, velocity, position_variance, covariance, velocity_variance = estimates

@@ -16,6 +16,8 @@ _ENTRY_S = 3.0
 _EXIT_UNSEEN_S = 0.3
 _EXIT_SPEED = 0.25
 """In its own size a second."""
+_PARTLY_OUT = 0.2
+"""Of its size. A box that only touches the border, as a tall person's does, says nothing of where it is going."""
 _UNSEEN_FRAMES = 0.5
 """On average, an object is in view for so long before its first frame and after its last."""
 
@@ -60,37 +62,33 @@ def sighting_of(
     )
 
 
-def departure(track: TrackHistory, last_box: Box, went_to: Box) -> Sighting:
+def fading(track: TrackHistory, box: Box, velocity: Pair) -> Sighting:
+    """The departure of an object that is no longer seen. `velocity` is by frame."""
+    return _departure(track, box, _onward(box, velocity))
+
+
+def exit_of(track: TrackHistory, box: Box, velocity: Pair, seq: int, frame_s: float) -> Sighting | None:
+    """Its departure, if it was partly over a border when it was first missed, and must be half out by now."""
+    if track.unseen_s < _EXIT_UNSEEN_S:
+        return None
+    frames = seq - track.seen_seq
+    for axis, speed in enumerate(velocity):
+        low, high = box[axis], box[axis + 2]
+        gap, size, travelled = 1 - high if speed > 0 else low, high - low, abs(speed) * frames
+        was_leaving = abs(speed) >= _EXIT_SPEED * size * frame_s and travelled / track.misses - gap >= _PARTLY_OUT * size
+        if was_leaving and travelled > gap + size / 2:
+            return _departure(track, box, _outside(box, axis, speed))
+    return None
+
+
+def _departure(track: TrackHistory, last_box: Box, went_to: Box) -> Sighting:
     assert track.id is not None
     return Sighting(track.id, track.label, went_to, last_box=last_box)
 
 
-def onward(box: Box, velocity: Pair) -> Box:
-    """Where an object was when it went out of sight. `velocity` is by frame."""
-    return _moved(box, velocity[0] * _UNSEEN_FRAMES, velocity[1] * _UNSEEN_FRAMES)
-
-
-def exit_of(box: Box, velocity: Pair, frames: float, unseen_s: float, frame_s: float) -> Box | None:
-    """If it was leaving over a border `frames` ago, and must be more than half out by now: a place beyond that."""
-    if unseen_s < _EXIT_UNSEEN_S:
-        return None
-    for axis, speed in enumerate(velocity):
-        low, high = box[axis], box[axis + 2]
-        gap, size = 1 - high if speed > 0 else low, high - low
-        was_leaving = abs(speed) >= _EXIT_SPEED * size * frame_s and gap <= BORDER + abs(speed)
-        if was_leaving and abs(speed) * frames > gap + size / 2:
-            return _outside(box, axis, speed)
-    return None
-
-
 def _came_from(track: TrackHistory, origin: Box, box: Box, frame_size: Pair, frame_s: float) -> Box | None:
     """None until it has moved."""
-    borders = [(origin[axis + 2] >= 1 - BORDER) - (origin[axis] <= BORDER) for axis in (0, 1)]
-    # By its middle, or by the side that was in the frame.
-    dx, dy = (
-        ((box[axis] - origin[axis]) * (1 + border) + (box[axis + 2] - origin[axis + 2]) * (1 - border)) / 2
-        for axis, border in enumerate(borders)
-    )
+    dx, dy = _shift(origin, box, 0), _shift(origin, box, 1)
     across, down = dx * frame_size[0], dy * frame_size[1]
     size = math.sqrt((box[2] - box[0]) * frame_size[0] * (box[3] - box[1]) * frame_size[1])
     if math.sqrt(across * across + down * down) < _MOVED * size:
@@ -98,10 +96,31 @@ def _came_from(track: TrackHistory, origin: Box, box: Box, frame_size: Pair, fra
     if not track.has_appeared or track.age_s > _ENTRY_S:
         return origin
     axis = int(abs(down) > abs(across))
-    if borders[axis] * (dx, dy)[axis] < 0:
-        return _outside(origin, axis, borders[axis])
+    if (border := _border(origin, axis)) and (inwards := -border * (dx, dy)[axis]) > 0:
+        length = box[axis + 2] - box[axis]
+        was_cut_off = length - (origin[axis + 2] - origin[axis]) >= inwards / 2
+        if was_cut_off or inwards / max(track.hits - 1, 1) >= 2 * _PARTLY_OUT * length:
+            return _outside(origin, axis, border)
     frames = max(track.age_s / frame_s, 1)
-    return onward(origin, (-dx / frames, -dy / frames))
+    return _onward(origin, (-dx / frames, -dy / frames))
+
+
+def _border(box: Box, axis: int) -> int:
+    """-1 if only its low side touches the frame's border, 1 if only its high side does, and otherwise 0."""
+    return (box[axis + 2] >= 1 - BORDER) - (box[axis] <= BORDER)
+
+
+def _shift(origin: Box, box: Box, axis: int) -> float:
+    """Of its middle. A side that began at the border counts only if it has moved inwards, and the other has not."""
+    low, high = box[axis] - origin[axis], box[axis + 2] - origin[axis + 2]
+    if not (border := _border(origin, axis)):
+        return (low + high) / 2
+    free, cut = (low, high) if border > 0 else (high, low)
+    return cut / 2 if -border * cut / 2 > abs(free) else free
+
+
+def _onward(box: Box, velocity: Pair) -> Box:
+    return _moved(box, velocity[0] * _UNSEEN_FRAMES, velocity[1] * _UNSEEN_FRAMES)
 
 
 def _outside(box: Box, axis: int, direction: float) -> Box:

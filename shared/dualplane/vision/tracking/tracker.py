@@ -14,7 +14,7 @@ from dualplane.vision.tracking.association import PredictedTracks, associate
 from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
 from dualplane.vision.tracking.candidates import Candidate, Candidates, candidates_of
 from dualplane.vision.tracking.history import SLOW_CAMERA_S, TrackHistory
-from dualplane.vision.tracking.sightings import Sighting, departure, exit_of, onward, sighting_of
+from dualplane.vision.tracking.sightings import Sighting, exit_of, fading, sighting_of
 
 _WEAK_VARIANCE_FACTOR = 12.0
 _MOST_COVERED_WEAK = 0.4
@@ -98,6 +98,9 @@ class Tracker:
         given, (threshold, by_label, hides) = DetectionArrays.of(detections), wanted
         if seq > MAX_TRACKED_SEQ:
             return TrackedFrame(given.build(given.reaching(threshold, by_label)), [])
+        if frame_size != self._size:
+            across, down = (new / old for new, old in zip(frame_size, self._size, strict=True))
+            self._estimates = kalman.rescale(self._estimates, across, down)
         self._size, step = frame_size, self._step_to(seq, frame_s)
         if not given:
             return TrackedFrame([], self._end_frame(step))
@@ -130,8 +133,7 @@ class Tracker:
 
     def finish(self) -> list[Sighting]:
         """No frame will follow."""
-        moving = ((n, track) for n, track in enumerate(self._tracks) if _is_under_way(track))
-        return [departure(track, box, onward(box, velocity)) for n, track in moving for box, velocity in [self._at(n)]]
+        return [fading(track, *self._at(n)) for n, track in enumerate(self._tracks) if _is_under_way(track)]
 
     def _step_to(self, seq: int, frame_s: float) -> _Step:
         if self._seq is not None and seq <= self._seq:
@@ -209,10 +211,10 @@ class Tracker:
         track.miss(step.step_s)
         if was_under_way:
             box, velocity = self._at(n)
-            if outside := exit_of(box, velocity, step.seq - track.seen_seq, track.unseen_s, step.frame_s):
-                return [departure(track, box, outside)], True
+            if leaving := exit_of(track, box, velocity, step.seq, step.frame_s):
+                return [leaving], True
             if track.is_lost:
-                departures = [departure(track, box, onward(box, velocity))]
+                departures = [fading(track, box, velocity)]
         if track.is_lost and not was_lost:
             self._estimates[1::2, n] = 0.0
         return departures, False
