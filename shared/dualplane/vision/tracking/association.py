@@ -36,6 +36,10 @@ _PART_OF = 0.4
 """What comes in over the border may first show only a head, of which so much lies in its next box."""
 _SAME_PLACE = 0.6
 """The least overlap with which a lost track is found again."""
+# Or it is found where it was going, give or take this share of the way.
+_OFF_COURSE = 0.3
+_COURSE_HITS = 3
+_COURSE_SIZE_AGREEMENT = 0.7
 
 
 class PredictedTracks(NamedTuple):
@@ -64,7 +68,8 @@ def associate(expected: PredictedTracks, found: Candidates, frame_size: Doubles,
     strides = np.sqrt(area(boxes[:, 2:])) * (_STRIDE + _STRIDE_PER_S * step_s)
     tracks, candidates = _within_reach(expected, variance, strides, found)
     ours, theirs, variance = boxes.take(tracks, 0), found.boxes.take(candidates, 0), variance.take(tracks, 0)
-    seen = compare(expected.last_boxes.take(tracks, 0), ours, variance, theirs, frame_size)
+    last = expected.last_boxes.take(tracks, 0)
+    seen = compare(last, ours, variance, theirs, frame_size)
 
     facts = [(each.hits, each.misses, each.unseen_s, each.id is None, each.is_lost) for each in expected.histories]
     hits, misses, unseen_s, is_tentative, is_lost = np.array(facts, np.float64).take(tracks, 0).T
@@ -78,12 +83,15 @@ def associate(expected: PredictedTracks, found: Candidates, frame_size: Doubles,
     is_strong, is_followed = found.is_strong[candidates], is_tentative + is_lost == 0
     sets_off = (unseen_s <= _STRIDE_UNSEEN_S) & (agreement >= _STRIDE_SIZE_AGREEMENT)
     sets_off &= np.square(seen.shift).sum(axis=1) <= np.square(strides[tracks])
-    of_union, of_smaller = overlaps(ours, theirs)
+    of_union, of_smaller = overlaps(last, theirs)
+    off_course, travelled = (np.square(each).sum(axis=1) for each in (seen.shift, ours[:, :2] - last[:, :2]))
+    on_course = (hits >= _COURSE_HITS) & (agreement >= _COURSE_SIZE_AGREEMENT)
+    on_course &= off_course <= travelled * _OFF_COURSE * _OFF_COURSE
     comes_in = (hits + misses == 1) & (seen.is_cut & (seen.growth > 0)).any(axis=1) & (of_smaller >= _PART_OF)
     rounds = [
         is_followed & ~is_strong & (affinity >= _WEAK),
         is_followed & is_strong & ((affinity >= _LOOSE) | sets_off | comes_in & same_label),
-        (is_lost > 0) & is_strong & same_label & (of_union >= _SAME_PLACE),
+        (is_lost > 0) & is_strong & same_label & ((of_union >= _SAME_PLACE) | on_course),
         (is_tentative > 0) & (affinity >= _TENTATIVE),
     ]
     close = np.flatnonzero(is_followed & is_strong & (affinity >= _CLOSE))
@@ -101,7 +109,8 @@ def _within_reach(
     """Index pairs. Only this looks at every track with every candidate. No person becomes a thing."""
     boxes = expected.estimates[0]
     reach = np.maximum(np.maximum(_REACH_SIGMAS * np.sqrt(variance[:, :2]), boxes[:, 2:]), strides[:, None])
-    low, high = boxes[:, :2] - reach, boxes[:, :2] + reach
+    ends = boxes[:, :2], expected.last_boxes[:, :2]
+    low, high = np.minimum(*ends) - reach, np.maximum(*ends) + reach
     x, y = found.boxes[:, 0].copy(), found.boxes[:, 1].copy()
     near = (x >= low[:, :1]) & (x <= high[:, :1]) & (y >= low[:, 1:]) & (y <= high[:, 1:])
     tracks, candidates = near.nonzero()

@@ -10,6 +10,8 @@ CONFIRM_S = 0.13
 SLOW_CAMERA_S = 1.0
 """With frames so far apart, a second detection may never come."""
 LOST_S = 1.5
+"""After so long unseen, a track continues only with a close match, where it was or where it was going."""
+FORESEEN_S = 4.0
 """After so long unseen, nobody can tell where a moving object is."""
 MAX_MISSES = 30
 """A lost track is kept for so many frames, in case its object is found again in the same place."""
@@ -51,10 +53,14 @@ class TrackHistory:
         return self.misses >= _MISSES_TO_LOSE and self.unseen_s >= LOST_S
 
     @property
+    def is_foreseen(self) -> bool:
+        return not self.is_lost or self.unseen_s <= FORESEEN_S
+
+    @property
     def is_forgotten(self) -> bool:
         if self.id is None:
             return self.unseen_s > _TENTATIVE_S
-        return self.is_lost and (self.misses >= MAX_MISSES or not self.is_reported)
+        return self.is_lost and (not self.is_reported or (self.misses >= MAX_MISSES and not self.is_foreseen))
 
     def is_believed(self, step_s: float) -> bool:
         return self.doubt_s <= 0 and self.weak_s <= max(_WEAK_S, 2 * step_s)

@@ -16,8 +16,10 @@ _ENTRY_S = 3.0
 _EXIT_UNSEEN_S = 0.3
 _EXIT_SPEED = 0.25
 """In its own size a second."""
-_PARTLY_OUT = 0.2
-"""Of its size. A box that only touches the border, as a tall person's does, says nothing of where it is going."""
+_ENTRY_STEP = 0.4
+"""Of its size. What moves so far in a frame can be whole in its first."""
+_PARTLY_OUT = (0.05, 0.2)
+"""Of its width and height. A box that only touches the border, as a tall person's does, says nothing of where it is going."""
 _UNSEEN_FRAMES = 0.5
 """On average, an object is in view for so long before its first frame and after its last."""
 
@@ -75,8 +77,8 @@ def exit_of(track: TrackHistory, box: Box, velocity: Pair, seq: int, frame_s: fl
     for axis, speed in enumerate(velocity):
         low, high = box[axis], box[axis + 2]
         gap, size, travelled = 1 - high if speed > 0 else low, high - low, abs(speed) * frames
-        was_leaving = abs(speed) >= _EXIT_SPEED * size * frame_s and travelled / track.misses - gap >= _PARTLY_OUT * size
-        if was_leaving and travelled > gap + size / 2:
+        was_partly_out = travelled / track.misses - gap >= _PARTLY_OUT[axis] * size
+        if was_partly_out and abs(speed) >= _EXIT_SPEED * size * frame_s and travelled > gap + size / 2:
             return _departure(track, box, _outside(box, axis, speed))
     return None
 
@@ -99,7 +101,7 @@ def _came_from(track: TrackHistory, origin: Box, box: Box, frame_size: Pair, fra
     if (border := _border(origin, axis)) and (inwards := -border * (dx, dy)[axis]) > 0:
         length = box[axis + 2] - box[axis]
         was_cut_off = length - (origin[axis + 2] - origin[axis]) >= inwards / 2
-        if was_cut_off or inwards / max(track.hits - 1, 1) >= 2 * _PARTLY_OUT * length:
+        if was_cut_off or inwards / max(track.hits - 1, 1) >= _ENTRY_STEP * length:
             return _outside(origin, axis, border)
     frames = max(track.age_s / frame_s, 1)
     return _onward(origin, (-dx / frames, -dy / frames))

@@ -150,7 +150,7 @@ class Tracker:
         """Gives each candidate's track, the tracks that their candidates surprised, and those with a new height."""
         if not (self._tracks and found.each):
             return {}, set(), set()
-        frames = np.array([1 if each.is_lost else step.seq - each.seen_seq for each in self._tracks], np.float64)
+        frames = np.array([step.seq - each.seen_seq if each.is_foreseen else 1 for each in self._tracks], np.float64)
         predicted = kalman.predict(self._estimates, frames, step.frame_s)
         expected = PredictedTracks(self._tracks, self._estimates[0], predicted)
         tracks, candidates, seen = associate(expected, found, np.array(self._size, np.float64), step.step_s)
@@ -207,7 +207,7 @@ class Tracker:
     def _miss(self, n: int, step: _Step) -> tuple[list[Sighting], bool]:
         """Gives the track's departure once it has gone out of sight, and says whether that was over the border."""
         track = self._tracks[n]
-        was_under_way, was_lost, departures = _is_under_way(track), track.is_lost, []
+        was_under_way, departures = _is_under_way(track), []
         track.miss(step.step_s)
         if was_under_way:
             box, velocity = self._at(n)
@@ -215,7 +215,7 @@ class Tracker:
                 return [leaving], True
             if track.is_lost:
                 departures = [fading(track, box, velocity)]
-        if track.is_lost and not was_lost:
+        if not track.is_foreseen:
             self._estimates[1::2, n] = 0.0
         return departures, False
 
