@@ -12,6 +12,7 @@ MAX_TRACKS: Final = 500
 MAX_LABEL_LENGTH: Final = 256
 """Tracking cuts a longer label short."""
 MAX_VOTES: Final = 6
+FIRST_PATIENCE_S: Final = 30.0
 IDS_PER_FRAME: Final = 1000
 MAX_TRACKED_SEQ: Final = 2**53 // IDS_PER_FRAME - 1
 """Keeps ids exact in readers of JSON that hold numbers as doubles."""
@@ -55,8 +56,10 @@ class Track(Value):
     unseen_s: float = 0.0
     weak_s: float = 0.0
     """For how long its detections have been below the threshold."""
-    odd_height_s: float = 0.0
-    """For how long its boxes have been too tall. Negative while they are too short."""
+    odd_s: tuple[float, float] = (0.0, 0.0)
+    """For how long its boxes have been too wide, and too tall. Negative while they are too small."""
+    patience_s: float = FIRST_PATIENCE_S
+    """For how long its legs may be hidden. It grows while they are seen."""
 
 
 class TrackerState(Value):

@@ -26,11 +26,11 @@ def update_line(
             continue
         was = sides.pop(seen.track_id, None)
         last = (was.x, was.y) if was else seen.came_from and _clear_of(line, seen.came_from)
-        point = _clear_of(line, seen.box)
-        if point and last and not seen.is_resized and _crosses(line, last, point) and counts_for(line, seen.label):
+        point = _clear_of(line, seen.resized_from or seen.box)
+        if point and last and _crosses(line, last, point) and counts_for(line, seen.label):
             direction = "left_to_right" if offset(point, *line.points) > 0 else "right_to_left"
             events.append(Event(type="cross", line=name, direction=direction, label=seen.label, track_id=seen.track_id))
-        if place := point or (None if seen.is_resized else last):
+        if place := (seen.resized_from and _clear_of(line, seen.box)) or point or last:
             sides[seen.track_id] = LineSide(line=name, track_id=seen.track_id, x=place[0], y=place[1], seen_at=now_s)
     return [side for side in sides.values() if now_s - side.seen_at <= _FORGET_S][-MAX_SIDES:], events
 

@@ -19,6 +19,7 @@ _HIDDEN_S = 6.0
 _PARKED_AFTER_S = 5.0
 _PARKED_UNSEEN_S = 60.0
 """What stood still, and vanished without moving, is most likely hidden or missed."""
+_ON_THE_WAY = (0.0, 0.25, 0.5, 0.75)
 _SAME_PLACE = 0.7
 _SAME_OBJECT = 0.5
 _REAPPEARS_WITHIN = 1.7
@@ -87,7 +88,13 @@ def _is_outside(box: Box, zone: ZoneSpec) -> bool:
 
 
 def _has_come_in(seen: Sighting, zone: ZoneSpec) -> bool:
-    return (_is_in(seen.box, zone) or _is_in(seen.first_box, zone)) and not _is_in(seen.last_box, zone)
+    """It may have come and gone while it was being confirmed."""
+    if _is_in(seen.box, zone):
+        return not _is_in(seen.last_box, zone)
+    if seen.first_box is None:
+        return False
+    (x1, y1), (x2, y2) = anchor_in_frame(seen.first_box, zone), anchor_in_frame(seen.box, zone)
+    return any(is_inside((x1 + (x2 - x1) * share, y1 + (y2 - y1) * share), zone.points) for share in _ON_THE_WAY)
 
 
 def _predecessor(

@@ -16,8 +16,8 @@ from dualplane.vision.tracking.occlusion import compare
 _REACH_SIGMAS = 4.0
 # Heavy tails (Student's t), because a real detector's boxes jump when an object turns or is half hidden.
 _SHIFT_TAIL, _GROWTH_TAIL = 5.7, 3.1
-_ODD_HEIGHT_SURPRISE = 15.0
-"""The most that hidden legs count against a pair, in variances."""
+_ODD_SIZE_SURPRISE = 15.0
+"""The most that a hidden part counts against a pair, in variances."""
 _MIN_SIZE_AGREEMENT = 0.25
 _MIN_SIZE_AGREEMENT_RELABELLED = 0.46
 _RELABELLED_WEIGHT = 0.6
@@ -132,7 +132,7 @@ def _size_agreement(ours: Doubles, theirs: Doubles, seen: Innovation) -> Doubles
 def _likelihood(ours: Doubles, seen: Innovation, variance: Doubles) -> Doubles:
     """A density over positions measured in the track's own size, so that a sure track beats a vague one."""
     growth = np.square(seen.growth) / variance[:, 2:] * ~seen.is_cut
-    np.minimum(growth[:, 1], _ODD_HEIGHT_SURPRISE, out=growth[:, 1], where=seen.has_odd_height)
+    np.minimum(growth, _ODD_SIZE_SURPRISE, out=growth, where=seen.is_odd)
     moved = 1 + (np.square(seen.shift) / variance[:, :2]).sum(axis=1) / _SHIFT_TAIL
     resized = 1 + growth.sum(axis=1) / _GROWTH_TAIL
     spread = 2 * np.pi * np.sqrt(variance[:, 0] * variance[:, 1])

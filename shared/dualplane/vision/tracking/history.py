@@ -1,8 +1,10 @@
 """What a track's past says of its object: its label, whether it is real, and whether it has moved. Pure."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dualplane.schemas.wire.checkpoint import MAX_VOTES, Box
+from dualplane.schemas.wire.checkpoint import FIRST_PATIENCE_S, MAX_VOTES, Box
 from dualplane.vision.tracking.candidates import Candidate
 
 CONFIRM_S = 0.13
@@ -24,8 +26,11 @@ _CORRELATED_S = 0.125
 """A detector repeats its mistakes in frames that are closer together than this."""
 _WEAK_S = 2.0
 """Weak detections stand for an object for so long, or a coat on a hook would keep a visit open."""
-_TALLER_S, _SHORTER_S = 0.3, 30.0
-"""An odd height is believed once it has lasted so long."""
+_LARGER_S, _SMALLER_S = 0.3, 2.0
+"""An odd size is believed once it has lasted so long. Hidden legs are given `patience_s`."""
+_PATIENCE_PER_S, _MOST_PATIENCE_S = 10.0, 600.0
+_NEW_HEIGHT_S = 2.0
+"""A new height earns no patience for so long, since it may be a reflection or two people in one box."""
 
 
 @dataclass(slots=True)
@@ -44,7 +49,8 @@ class TrackHistory:
     misses: int = 0
     unseen_s: float = 0.0
     weak_s: float = 0.0
-    odd_height_s: float = 0.0
+    odd_s: tuple[float, float] = (0.0, 0.0)
+    patience_s: float = FIRST_PATIENCE_S
     is_reported: bool = False
     is_hidden: bool = False
 
@@ -89,12 +95,24 @@ class TrackHistory:
     def miss(self, step_s: float) -> None:
         self.misses, self.unseen_s = self.misses + 1, round(self.unseen_s + step_s, 5)
 
-    def accepts_height(self, is_odd: bool, is_taller: bool, step_s: float) -> bool:
-        """Whether an odd height has lasted long enough to be the object's own."""
-        lasted_s = max(self.odd_height_s if is_taller else -self.odd_height_s, 0.0)
-        accepts = is_odd and lasted_s >= (_TALLER_S if is_taller else _SHORTER_S)
-        self.odd_height_s = (lasted_s + step_s) * (1 if is_taller else -1) if is_odd and not accepts else 0.0
-        return accepts
+    def accepted_sizes(self, odd: Sequence[float], pivot: Sequence[float], step_s: float) -> list[int]:
+        """The axes whose odd size has lasted long enough to be the object's own. `odd` is the growth, or else 0."""
+        if not odd[1]:
+            self.patience_s = min(self.patience_s + _PATIENCE_PER_S * step_s, _MOST_PATIENCE_S)
+        if not (odd[0] or odd[1]):
+            self.odd_s = (0.0, 0.0)
+            return []
+        accepted, odd_s = [], [0.0, 0.0]
+        for axis, growth in enumerate(odd):
+            sign, is_bottom = math.copysign(1, growth), axis == 1 and not pivot[axis]
+            smaller_s = max(self.patience_s, _LARGER_S) if is_bottom else _SMALLER_S
+            if (lasted_s := max(self.odd_s[axis] * sign, 0.0)) < (_LARGER_S if growth > 0 else smaller_s):
+                odd_s[axis] = (lasted_s + step_s) * sign if growth else 0.0
+            elif growth:
+                accepted.append(axis)
+                self.patience_s = -_NEW_HEIGHT_S * _PATIENCE_PER_S if is_bottom else self.patience_s
+        self.odd_s = odd_s[0], odd_s[1]
+        return accepted
 
     def _vote(self, votes: dict[str, float]) -> None:
         for label, score in votes.items():

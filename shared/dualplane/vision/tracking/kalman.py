@@ -49,8 +49,8 @@ class Innovation(NamedTuple):
     """From 0 if only the box's left or top side can be believed, to 1 if only the other can."""
     is_cut: Flags
     """The frame's border explains the growth."""
-    has_odd_height: Flags
-    """One column. Only the bottom side has moved, and far: the legs were hidden, or have come into view."""
+    is_odd: Flags
+    """Only one side has moved, and far: something hides a part, such as the legs, or no longer does."""
 
 
 def start(boxes: Doubles, is_cut: Flags, peers: Estimates, frame_s: float) -> Estimates:
@@ -103,14 +103,13 @@ def predict(estimates: Estimates, frames: Doubles, frame_s: float) -> Estimates:
 def correct(predicted: Estimates, seen: Innovation, noise: Doubles, frames: Doubles) -> tuple[Estimates, Flags]:
     """`noise` is the variance of each measured box. Also says which boxes were too far off for noise to explain.
 
-    An odd height leaves the size as it is.
+    An odd size changes no estimate.
     """
     corrected = predicted.copy()
     size_variance, growth = predicted[2, :, 2:], seen.growth
     size_noise = noise[:, 2:] + np.square(growth) * np.where(growth < 0, _SHRINKING_DOUBT, _GROWING_DOUBT)
     size_gain = size_variance / (size_variance + size_noise)
-    resized = growth * np.where(seen.is_cut, growth > 0, size_gain)
-    resized[seen.has_odd_height, 1] = 0.0
+    resized = growth * np.where(seen.is_cut, growth > 0, size_gain) * ~seen.is_odd
     corrected[0, :, 2:] += resized
     corrected[2, :, 2:] = size_gain * size_noise
 

@@ -13,8 +13,8 @@ _HIGH_SIDE_DOUBT = np.array([1.0, 1.1])
 """Feet are hidden more often than heads."""
 _CUT_DOUBT, _CUT_BEFORE_DOUBT = 1e6, 1e3
 _SUDDEN_SIGMAS = 3.5
-_USUAL_HEIGHT = 0.8
-"""Of the track's, and its inverse."""
+_USUAL_SIZE_LOW, _USUAL_SIZE_HIGH = np.array([0.7, 0.75]), np.array([0.7, 0.85])
+"""Of the track's width and height, and its inverse: if the left or the top has moved, and if the other side has."""
 
 
 def compare(last: Doubles, predicted: Doubles, variance: Doubles, found: Doubles, frame_size: Doubles) -> Innovation:
@@ -34,13 +34,14 @@ def compare(last: Doubles, predicted: Doubles, variance: Doubles, found: Doubles
     pivot = low_doubt / (low_doubt + high_doubt)
     is_cut = np.where(growth < 0, low_cut | high_cut, low_was_cut | high_was_cut)
 
-    # What only comes nearer or goes away changes its width as well.
-    width, height = (found[:, 2:] / sizes).T
-    only_bottom = (2 * np.abs(low[:, 1]) < np.abs(high[:, 1])) & ~high_cut[:, 1]
-    # With its top out of sight it may be leaving the frame, unless this is too sudden for that.
-    is_sudden = np.square(high[:, 1]) > _SUDDEN_SIGMAS * _SUDDEN_SIGMAS * variance[:, 1]
-    is_short = (height < _USUAL_HEIGHT * np.minimum(width, 1)) & (is_sudden | ~low_cut[:, 1])
-    is_tall = (height * _USUAL_HEIGHT > np.maximum(width, 1)) & ~is_cut[:, 1]
-    has_odd_height = only_bottom & (is_short | is_tall)
-    pivot[has_odd_height, 1], is_cut[has_odd_height, 1] = 0.0, False
-    return Innovation(low + pivot * growth, growth, pivot, is_cut, has_odd_height)
+    # What only comes nearer or goes away changes its width and its height alike.
+    ratio, only_high, only_low = found[:, 2:] / sizes, 2 * np.abs(low) < np.abs(high), 2 * np.abs(high) < np.abs(low)
+    other_ratio, is_one_sided = ratio[:, ::-1], (only_high & ~high_cut) | (only_low & ~low_cut)
+    # With its other side out of sight it may be leaving the frame, unless this is too sudden for that.
+    is_sudden = np.square(growth) > _SUDDEN_SIGMAS * _SUDDEN_SIGMAS * variance[:, :2]
+    usual = np.where(only_high, _USUAL_SIZE_HIGH, _USUAL_SIZE_LOW)
+    is_short = (ratio < usual * np.minimum(other_ratio, 1)) & (is_sudden | ~(low_cut | high_cut))
+    is_long = (ratio * usual > np.maximum(other_ratio, 1)) & ~is_cut
+    is_odd = is_one_sided & (is_short | is_long)
+    pivot = np.where(is_odd, only_low, pivot)
+    return Innovation(low + pivot * growth, growth, pivot, is_cut & ~is_odd, is_odd)

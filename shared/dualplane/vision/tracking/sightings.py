@@ -38,16 +38,16 @@ class Sighting(NamedTuple):
     """Only in the first sighting in which it `has_moved`."""
     last_box: Box | None = None
     """Only once it has gone out of sight. Then `box` is where it went."""
-    is_resized: bool = False
-    """Its box has a new height, though it has not moved."""
+    resized_from: Box | None = None
+    """Only if it has a new size, which is no movement: its box in this frame at the old one."""
 
 
 def sighting_of(
-    track: TrackHistory, box: Box, frame_size: Pair, frame_s: float, *, is_resized: bool = False
+    track: TrackHistory, box: Box, frame_size: Pair, frame_s: float, resized_from: Box | None
 ) -> Sighting:
     """Notes in the track what has been reported."""
     assert track.id is not None
-    if track.origin and is_resized:
+    if track.origin and resized_from:
         track.origin = box
     first_box = None if track.is_reported else track.origin
     came_from = track.origin and _came_from(track, track.origin, box, frame_size, frame_s)
@@ -60,7 +60,7 @@ def sighting_of(
         age_s=track.age_s,
         first_box=first_box,
         came_from=came_from,
-        is_resized=is_resized,
+        resized_from=resized_from,
     )
 
 

@@ -146,10 +146,10 @@ class Tracker:
         self._seq = seq
         return step
 
-    def _continue_tracks(self, found: Candidates, step: _Step) -> tuple[dict[int, int], set[int], set[int]]:
-        """Gives each candidate's track, the tracks that their candidates surprised, and those with a new height."""
+    def _continue_tracks(self, found: Candidates, step: _Step) -> tuple[dict[int, int], set[int], dict[int, Box]]:
+        """Gives each candidate's track, the tracks that their candidates surprised, and `_resize`'s answer."""
         if not (self._tracks and found.each):
-            return {}, set(), set()
+            return {}, set(), {}
         frames = np.array([step.seq - each.seen_seq if each.is_foreseen else 1 for each in self._tracks], np.float64)
         predicted = kalman.predict(self._estimates, frames, step.frame_s)
         expected = PredictedTracks(self._tracks, self._estimates[0], predicted)
@@ -158,13 +158,18 @@ class Tracker:
         noise = kalman.detector_variance(predicted[0])
         noise[~found.is_strong[candidates]] *= _WEAK_VARIANCE_FACTOR
         self._estimates[:, tracks], is_surprising = kalman.correct(predicted, seen, noise, frames[tracks])
-        resized = set()
-        for n, is_odd, growth in zip(tracks.tolist(), seen.has_odd_height.tolist(), seen.growth.tolist(), strict=True):
-            if self._tracks[n].accepts_height(is_odd, growth[1] > 0, step.step_s):
-                self._estimates[0, n] += (0, growth[1] / 2, 0, growth[1])
-                resized.add(n)
+        resized = self._resize(tracks.tolist(), seen, step.step_s)
         owners = dict(zip(candidates.tolist(), tracks.tolist(), strict=True))
-        return owners, set(tracks[is_surprising].tolist()) - resized, resized
+        return owners, set(tracks[is_surprising].tolist()).difference(resized), resized
+
+    def _resize(self, tracks: list[int], seen: kalman.Innovation, step_s: float) -> dict[int, Box]:
+        """Takes on the odd sizes that have lasted. Gives those tracks' boxes from before."""
+        before: dict[int, Box] = {}
+        for n, odd, pivot in zip(tracks, (seen.growth * seen.is_odd).tolist(), seen.pivot.tolist(), strict=True):
+            for axis in self._tracks[n].accepted_sizes(odd, pivot, step_s):
+                before.setdefault(n, self._at(n)[0])
+                self._estimates[0, n, axis::2] += (0.5 - pivot[axis]) * odd[axis], odd[axis]
+        return before
 
     def _start_tracks(self, found: Candidates, owners: dict[int, int], seq: int, frame_s: float) -> dict[int, int]:
         new = [
@@ -182,7 +187,7 @@ class Tracker:
             self._tracks.append(TrackHistory(None, found.each[n].label, seq, origin, self._is_watching))
         return {n: first + count for count, n in enumerate(new)}
 
-    def _end_frame(self, step: _Step, surprising: Container[int] = (), resized: Container[int] = ()) -> list[Sighting]:
+    def _end_frame(self, step: _Step, surprising: Container[int] = (), resized: Mapping[int, Box] = {}) -> list[Sighting]:
         """A surprising box is reported once the next frame agrees with it, since one alone may be a glitch."""
         self._is_watching = True
         if not self._tracks:
@@ -193,7 +198,7 @@ class Tracker:
                 if track.is_hidden:
                     track.origin = track.origin and box  # For lines, its path begins where it comes into view.
                 elif track.is_believed(step.step_s) and n not in surprising:
-                    sightings.append(sighting_of(track, box, self._size, step.frame_s, is_resized=n in resized))
+                    sightings.append(sighting_of(track, box, self._size, step.frame_s, resized.get(n)))
             else:
                 departures, has_exited = self._miss(n, step)
                 sightings += departures
