@@ -15,7 +15,7 @@ WEAK_SCORE = 0.1
 _PEOPLE = frozenset({"person", "people", "pedestrian"})
 _PERSON, _THING = 1, 2
 # Intersection over union, from which two boxes show one object.
-_SAME_THING = 0.7
+_SAME_THING = 0.6
 _SAME_BOX = 0.9
 """For a person and a thing, as with a rider, and for one label, whose boxes the model has already thinned out."""
 

@@ -24,7 +24,7 @@ _COVERED_DELAY = 30.0
 """How much longer confirming takes for an unsure box that lies within a better one, and may be its torso."""
 _CORRELATED_S = 0.125
 """A detector repeats its mistakes in frames that are closer together than this."""
-_WEAK_S = 2.0
+_WEAK_S = 4.0
 """Weak detections stand for an object for so long, or a coat on a hook would keep a visit open."""
 _LARGER_S, _SMALLER_S = 0.3, 2.0
 """An odd size is believed once it has lasted so long. Hidden legs are given `patience_s`."""
@@ -55,6 +55,10 @@ class TrackHistory:
     is_hidden: bool = False
 
     @property
+    def has_moved(self) -> bool:
+        return self.origin is None
+
+    @property
     def is_lost(self) -> bool:
         return self.misses >= _MISSES_TO_LOSE and self.unseen_s >= LOST_S
 
@@ -68,8 +72,9 @@ class TrackHistory:
             return self.unseen_s > _TENTATIVE_S
         return self.is_lost and (not self.is_reported or (self.misses >= MAX_MISSES and not self.is_foreseen))
 
-    def is_believed(self, step_s: float) -> bool:
-        return self.doubt_s <= 0 and self.weak_s <= max(_WEAK_S, 2 * step_s)
+    @property
+    def is_believed(self) -> bool:
+        return self.doubt_s <= 0 and self.weak_s <= _WEAK_S and not self.is_hidden
 
     def see(self, seq: int, found: Candidate, step_s: float, frame_s: float) -> None:
         """Call it before the track is given its id."""

@@ -69,10 +69,9 @@ def start(boxes: Doubles, is_cut: Flags, peers: Estimates, frame_s: float) -> Es
     return estimates
 
 
-def stop(estimates: Estimates) -> Estimates:
-    stopped = estimates.copy()
-    stopped[[1, 3]] = 0.0
-    return stopped
+def stop(estimates: Estimates, which: int | slice) -> None:
+    """In place."""
+    estimates[1::2, which] = 0.0
 
 
 def rescale(estimates: Estimates, across: float, down: float) -> Estimates:

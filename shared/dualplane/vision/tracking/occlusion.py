@@ -12,7 +12,7 @@ _OUTWARD_DOUBT = 0.7
 _HIGH_SIDE_DOUBT = np.array([1.0, 1.1])
 """Feet are hidden more often than heads."""
 _CUT_DOUBT, _CUT_BEFORE_DOUBT = 1e6, 1e3
-_SUDDEN_SIGMAS = 3.5
+_SUDDEN_SIGMAS = 2.5
 _USUAL_SIZE_LOW, _USUAL_SIZE_HIGH = np.array([0.7, 0.75]), np.array([0.7, 0.85])
 """Of the track's width and height, and its inverse: if the left or the top has moved, and if the other side has."""
 

@@ -19,7 +19,7 @@ _EXIT_SPEED = 0.25
 _ENTRY_STEP = 0.4
 """Of its size. What moves so far in a frame can be whole in its first."""
 _PARTLY_OUT = (0.05, 0.2)
-"""Of its width and height. A box that only touches the border, as a tall person's does, says nothing of where it is going."""
+"""Of its width and height. A tall person's box may touch the border without going over it."""
 _UNSEEN_FRAMES = 0.5
 """On average, an object is in view for so long before its first frame and after its last."""
 
@@ -42,26 +42,15 @@ class Sighting(NamedTuple):
     """Only if it has a new size, which is no movement: its box in this frame at the old one."""
 
 
-def sighting_of(
-    track: TrackHistory, box: Box, frame_size: Pair, frame_s: float, resized_from: Box | None
-) -> Sighting:
+def sighting_of(track: TrackHistory, box: Box, frame_size: Pair, frame_s: float, resized_from: Box | None) -> Sighting:
     """Notes in the track what has been reported."""
     assert track.id is not None
-    if track.origin and resized_from:
+    if resized_from and not track.has_moved:
         track.origin = box
     first_box = None if track.is_reported else track.origin
-    came_from = track.origin and _came_from(track, track.origin, box, frame_size, frame_s)
+    came_from = _came_from(track, track.origin, box, frame_size, frame_s) if track.origin else None
     track.is_reported, track.origin = True, None if came_from else track.origin
-    return Sighting(
-        track.id,
-        track.label,
-        box,
-        has_moved=track.origin is None,
-        age_s=track.age_s,
-        first_box=first_box,
-        came_from=came_from,
-        resized_from=resized_from,
-    )
+    return Sighting(track.id, track.label, box, track.has_moved, track.age_s, first_box, came_from, None, resized_from)
 
 
 def fading(track: TrackHistory, box: Box, velocity: Pair) -> Sighting:

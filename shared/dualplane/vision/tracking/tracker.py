@@ -84,7 +84,8 @@ class Tracker:
     def hold_still(self, until: int) -> None:
         """Expects each object, in the frame `until`, where it was last seen. Any other may have been there for long."""
         self.shorten_gap(until, most_frames=1)
-        self._estimates, self._is_watching = kalman.stop(self._estimates), False
+        kalman.stop(self._estimates, slice(None))
+        self._is_watching = False
 
     def update(
         self,
@@ -103,7 +104,7 @@ class Tracker:
             self._estimates = kalman.rescale(self._estimates, across, down)
         self._size, step = frame_size, self._step_to(seq, frame_s)
         if not given:
-            return TrackedFrame([], self._end_frame(step))
+            return TrackedFrame([], self._end_frame(step, (), {}))
         found = candidates_of(given, threshold, by_label)
         owners, surprising, resized = self._continue_tracks(found, step)
         owners |= self._start_tracks(found, owners, seq, step.frame_s)
@@ -128,8 +129,8 @@ class Tracker:
         for n, track in enumerate(self._tracks):
             if not track.misses:
                 track.see_at_rest(seq, step.step_s)
-                self._estimates[1::2, n] = 0.0
-        return self._end_frame(step)
+                kalman.stop(self._estimates, n)
+        return self._end_frame(step, (), {})
 
     def finish(self) -> list[Sighting]:
         """No frame will follow."""
@@ -187,7 +188,7 @@ class Tracker:
             self._tracks.append(TrackHistory(None, found.each[n].label, seq, origin, self._is_watching))
         return {n: first + count for count, n in enumerate(new)}
 
-    def _end_frame(self, step: _Step, surprising: Container[int] = (), resized: Mapping[int, Box] = {}) -> list[Sighting]:
+    def _end_frame(self, step: _Step, surprising: Container[int], resized: Mapping[int, Box]) -> list[Sighting]:
         """A surprising box is reported once the next frame agrees with it, since one alone may be a glitch."""
         self._is_watching = True
         if not self._tracks:
@@ -195,9 +196,9 @@ class Tracker:
         sightings, kept = [], []
         for n, (track, box) in enumerate(zip(self._tracks, self._in_frame(self._estimates[0]), strict=True)):
             if track.seen_seq == step.seq:
-                if track.is_hidden:
-                    track.origin = track.origin and box  # For lines, its path begins where it comes into view.
-                elif track.is_believed(step.step_s) and n not in surprising:
+                if track.is_hidden and not track.has_moved:
+                    track.origin = box  # For lines, its path begins where it comes into view.
+                elif track.is_believed and n not in surprising:
                     sightings.append(sighting_of(track, box, self._size, step.frame_s, resized.get(n)))
             else:
                 departures, has_exited = self._miss(n, step)
@@ -221,7 +222,7 @@ class Tracker:
             if track.is_lost:
                 departures = [fading(track, box, velocity)]
         if not track.is_foreseen:
-            self._estimates[1::2, n] = 0.0
+            kalman.stop(self._estimates, n)
         return departures, False
 
     def _keep(self, kept: list[int]) -> None:
@@ -246,4 +247,4 @@ def _with_label(label: str, found: Candidate, given: DetectionArrays) -> int:
 
 
 def _is_under_way(track: TrackHistory) -> bool:
-    return track.is_reported and track.origin is None and not (track.is_lost or track.is_hidden)
+    return track.is_reported and track.has_moved and not (track.is_lost or track.is_hidden)

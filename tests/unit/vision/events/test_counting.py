@@ -102,8 +102,9 @@ def test_someone_who_waits_at_a_line_and_sets_off_crosses_it(fps):
 
 
 @pytest.mark.parametrize("fps", RATES)
-def test_someone_who_passes_behind_a_pillar_on_the_line_crosses_once(fps):
-    frames = [[] if 0.42 < x < 0.58 else [at(x)] for x in steps(0.1, 0.9, 5, fps)]
+@pytest.mark.parametrize("hidden_s", [1, 2, 3])
+def test_someone_who_passes_behind_a_van_on_the_line_crosses_once(fps, hidden_s):
+    frames = [[] if abs(x - 0.5) < 0.05 * hidden_s else [at(x)] for x in steps(0.1, 0.9, 8, fps)]
     assert kinds(events(frames, fps=fps, lines=UPWARDS, zones=RIGHT_HALF)) == ["enter", "left_to_right"]
 
 
@@ -138,3 +139,54 @@ def test_what_comes_out_of_a_mask_has_not_crossed_the_line_within_it():
     masks = {"road": {"points": [[0, 0], [0.6, 0], [0.6, 1], [0, 1]], "labels": ["person"]}}
     lines = UPWARDS | {"gate": {"points": [[0.75, 1], [0.75, 0]]}}
     assert [event.line for event in events(walk(0.2, 0.9), lines=lines, masks=masks)] == ["gate"]
+
+
+@pytest.mark.parametrize("fps", RATES)
+@pytest.mark.parametrize("way", [(0.2, 1.1), (1.1, 0.2)], ids=["out", "in"])
+def test_nobody_crosses_a_slanted_line_beyond_the_border_at_which_it_ends(fps, way):
+    frames = [[], *(boxed(x - 0.04, 0.45, x + 0.04, 0.8) for x in steps(*way, 5, fps)), *[[]] * 3 * fps]
+    assert events(frames, fps=fps, lines={"fence": {"points": [[0, 0.3], [1, 0.7]]}}) == []
+
+
+@pytest.mark.parametrize("fps", RATES)
+@pytest.mark.parametrize("way", [(0.56, 0.9), (0.9, 0.56)], ids=["appears", "vanishes"])
+def test_someone_whose_head_only_touches_the_border_has_not_passed_over_it(fps, way):
+    frames = [[], *(boxed(0.44, feet - 0.55, 0.56, feet) for feet in steps(*way, 3, fps)), *[[]] * 3 * fps]
+    assert events(frames, fps=fps, lines=level(0.4)) == []
+
+
+@pytest.mark.parametrize("fps", RATES)
+def test_someone_who_walks_away_from_a_camera_at_head_height_crosses(fps):
+    frames = [boxed(0.5 - 0.25 / m, 0.3 - 0.1 / m, 0.5 + 0.25 / m, 0.3 + 2.2 / m) for m in steps(1.5, 10, 6, fps)]
+    assert kinds(events([[], *frames], fps=fps, lines=level(0.7))) == ["right_to_left"]
+
+
+@pytest.mark.parametrize("fps", RATES)
+@pytest.mark.parametrize(
+    ("shown", "line"),
+    [((0.3, 0.62, 0.6, 0.8), level(0.65, anchor="centre")), ((0.47, 0.4, 0.6, 0.8), UPWARDS)],
+    ids=["top", "left"],
+)
+def test_an_object_whose_top_or_side_is_hidden_crosses_nothing(fps, shown, line):
+    arriving = [boxed(x, 0.4, x + 0.3, 0.8) for x in steps(0.05, 0.3, 2, fps)]
+    frames = arriving + (arriving[-1:] * 2 * fps + [boxed(*shown)] * 3 * fps) * 2 + arriving[-1:] * fps
+    assert events(frames, fps=fps, lines=line) == []
+
+
+def test_someone_who_is_served_at_a_counter_for_a_minute_makes_one_visit():
+    floor = {"floor": {"points": [[0.3, 0.7], [1, 0.7], [1, 1], [0.3, 1]]}}
+    frames = [*walk(0.1, 0.5), *[boxed(0.44, 0.5, 0.56, 0.65)] * 300, *walk(0.5, 0.1)]
+    assert kinds(events(frames, zones=floor)) == ["enter", "leave"]
+
+
+def test_a_reflection_that_makes_a_box_too_tall_for_a_second_hides_no_crossing():
+    standing, reflected = [at(0.4, 0.6)], boxed(0.34, 0.3, 0.46, 0.72)
+    leaving = [[at(0.4, feet)] for feet in steps(0.6, 0.45, 2, 5)]
+    frames = [*walk(0.1, 0.4, 10, feet=0.6), *[reflected] * 6, *[standing] * 6, *leaving]
+    assert kinds(events(frames, lines=level(0.52))) == ["right_to_left"]
+
+
+def test_a_car_that_passes_a_zone_while_it_is_being_confirmed_has_been_in_it():
+    frames = [boxed(x - 0.15, 0.6, x + 0.15, 0.8, "car", score) for x, score in [(0.3, 0.2), (0.45, 0.9), (0.6, 0.9)]]
+    strip = {"strip": {"points": [[0.4, 0], [0.5, 0], [0.5, 1], [0.4, 1]]}}
+    assert kinds(events([[], *frames], fps=2, zones=strip)) == ["enter", "leave"]

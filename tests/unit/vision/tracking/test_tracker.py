@@ -141,6 +141,14 @@ def test_someone_whose_head_comes_in_first_keeps_its_id():
         assert ids(tracker, seq, Detection(label="person", score=0.9, box=box), size=(1280, 720)) == [0]
 
 
+def test_tracks_follow_a_change_of_resolution():
+    tracker = Tracker()
+    for seq in range(20):
+        scale = 1 if seq < 10 else 0.5
+        box = [scale * each for each in seen(30 * seq).box]
+        assert ids(tracker, seq, Detection(label="person", score=0.9, box=box), size=(int(2000 * scale),) * 2) == [0]
+
+
 def test_label_flicker_does_not_break_a_track():
     tracking(lambda seq: car(40 * seq, ("car", "truck", "bus")[seq % 3]))
 
