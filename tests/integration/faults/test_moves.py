@@ -108,7 +108,7 @@ async def test_a_change_of_model_leaves_no_gap_and_a_bad_one_changes_nothing(loc
             await apply(local, models, site % "colours.onnx, decoder: yolox")
         await traffic.progress()
         assert traffic.arrivals[LOSSLESS][-1].result.model_hash == before
-        await apply(local, models, site % "slow.onnx")
+        await apply(local, models, site % "colours.onnx")
         await eventually(lambda: traffic.arrivals[LOSSLESS][-1].result.classes)
         await apply(local, models, site % "squares.onnx")
         await eventually(lambda: traffic.arrivals[LOSSLESS][-1].result.detections)
