@@ -21,7 +21,8 @@ async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(testbed, c
         await eventually(just_those)
 
     first, second = testbed.hosts[WIDE].data
-    async with flowing() as traffic:
+    # Small frames, or catching up after a cut can fill the link, and streams are moved for that reason.
+    async with flowing(frame_bytes=2_000) as traffic:
         since_s = time.monotonic()
         for lost, left in ((first, second), (second, first)):
             lost.cut()
