@@ -179,11 +179,12 @@ async def test_hls_gives_each_frame_once_though_the_connection_is_made_again(lau
     assert (end.origin.camera_state, "has ended" in end.origin.reason) == ("unreachable", True)
 
 
-async def test_a_file_on_a_web_server_is_played_once_and_to_its_last_b_frame(launcher, monkeypatch):
+@pytest.mark.parametrize("version", [{"ETag": "1"}, {}], ids=["etag", "no version"])
+async def test_a_file_on_a_web_server_is_played_once_and_to_its_last_b_frame(launcher, monkeypatch, version):
     monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
     video = in_container(encode_clip(map(scene, range(10)), gop=10, b_frames=2), "mpegts")
     with HttpCamera() as server:
-        server.files["/a"] = 200, {"Content-Type": "image/jpeg", "Content-Length": len(video), "ETag": "1"}, video
+        server.files["/a"] = 200, {"Content-Type": "image/jpeg", "Content-Length": len(video), **version}, video
         camera = Camera(launcher, SourceOptions(source=server.url("a")), None, CameraBuffer(live=False), lambda: None)
         running = asyncio.create_task(camera.run())
         await eventually(lambda: len(server.asked) > 2)

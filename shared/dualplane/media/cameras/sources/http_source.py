@@ -30,6 +30,7 @@ _MJPEG = "MJPEG over HTTP"
 _HEARTBEAT_S = 1.0
 _NO_PICTURE_S = 6.5
 _PACKETS_PER_MARK = 25
+_IDENTIFYING_BYTES = 32_768  # Well past the headers, which all of a camera's clips share.
 _SNAPSHOT_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _ENDLESS_BYTES = 2**31 - 2**20  # Some cameras state the largest length that they can for a stream.
 _LOGIN_ERROR = re.compile(rb'"detail"\s*:\s*"[^"]*(login|password)')  # Reolink's, which comes with the status 200.
@@ -75,18 +76,29 @@ def _read_reply(
         yield from HlsReader(client, reply.url, played).read(chunks, pacer)
     elif found := demuxing.video_format(head):
         length = int(reply.headers.get("content-length", _ENDLESS_BYTES))
-        version = [reply.headers.get(name) for name in ("etag", "last-modified")]
-        end = PlayedMark.of(length, *version) if length < _ENDLESS_BYTES and any(version) else None
-        if end and end == played:
-            raise capture.has_ended()
-        items = _video(chunks, found, pacer, is_file=end is not None)
-        items = _once(items, end, played) if end else items
-        yield from pacer.play(items, math.inf if length < _ENDLESS_BYTES else 0.0)
+        if length < _ENDLESS_BYTES:
+            end, chunks = _identify(reply.headers, length, chunks)
+            if end == played:
+                raise capture.has_ended()
+            yield from pacer.play(_once(_video(chunks, found, pacer, is_file=True), end, played), math.inf)
+        else:
+            yield from pacer.play(_video(chunks, found, pacer, is_file=False), 0.0)
     elif head.lstrip().startswith((b"[", b"{")) and _LOGIN_ERROR.search(head):
         raise capture.login_refused(options)
     else:
         return (yield from _pictures(reply.headers, chunks))
     return False
+
+
+def _identify(headers: httpx.Headers, length: int, chunks: Iterator[bytes]) -> tuple[PlayedMark, Iterator[bytes]]:
+    """The mark of a file's end, and all its chunks. A file without a stated version is known by how it begins."""
+    if any(version := [headers.get(name) for name in ("etag", "last-modified")]):
+        return PlayedMark.of(length, *version), chunks
+    start = b""
+    for chunk in chunks:
+        if len(start := start + chunk) >= _IDENTIFYING_BYTES:
+            break
+    return PlayedMark.of(length, start[:_IDENTIFYING_BYTES]), itertools.chain([start], chunks)
 
 
 def _once(items: Iterator[SourceItem], end: PlayedMark, played: PlayedMark | None) -> Iterator[SourceItem]:
