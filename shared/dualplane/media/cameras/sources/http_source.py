@@ -71,7 +71,7 @@ def _read_reply(
             head += chunk
             if len(head) >= demuxing.SIGNATURE_BYTES or head.lstrip().startswith((b"--", *_SNAPSHOT_STARTS)):
                 break
-    chunks = itertools.chain([head], rest)
+    chunks: Iterator[bytes] = itertools.chain([head], rest)
     if is_playlist(head):
         yield from HlsReader(client, reply.url, played).read(chunks, pacer)
     elif found := demuxing.video_format(head):
