@@ -1,5 +1,7 @@
 """Zones, the classify stage and what ingest says of a frame, through the worker."""
 
+import itertools
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -31,9 +33,9 @@ async def test_events_come_with_the_results_and_boxes_refer_to_the_cameras_pixel
     camera = (1280, 640)
     async with cluster.subscribe("cam") as results, cluster.publish("cam") as stream:
         send = stream._producer.send
-        await send(square_jpeg(64, 32), origin=Origin(size=camera, camera_state="online"))
-        await send(square_jpeg(64, 32), origin=Origin(size=camera))
-        await send(b"", origin=Origin(size=camera, status="still"))
+        await send(square_jpeg(64, 32), captured_at=1.0, origin=Origin(size=camera, camera_state="online"))
+        await send(square_jpeg(64, 32), captured_at=1.2, origin=Origin(size=camera))
+        await send(b"", captured_at=1.4, origin=Origin(size=camera, status="still"))
         await send(b"", origin=Origin(status="offline", camera_state="silent", reason="no frame for 5 s"))
         seen, again, still, offline = await take(results, 4)
     assert (seen.width, seen.height, seen.detections[0].box) == (1280, 640, (640, 160, 960, 320))
@@ -87,13 +89,15 @@ async def test_what_could_never_give_an_event_is_refused(local, folder, old, new
 
 
 PARKED = square_jpeg(64, 32)
+# An object is confirmed by time, which must not depend on how fast the test sends.
+FRAME_TIMES = itertools.count(1000, 0.25)
 
 
 async def film(cluster, results, *images):
     """In a run of its own."""
     async with cluster.publish("cam") as stream:
         for image in images:
-            await stream.send(image)
+            await stream.send(image, captured_at=next(FRAME_TIMES))
         return [event for result in await take(results, len(images)) for event in result.events]
 
 
