@@ -114,7 +114,7 @@ def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | 
 
 def _awaits_verdict(assignment: Assignment, records: Records, membership: Membership) -> bool:
     """A refusal is always written again after an edit."""
-    is_edited = records.revision(Assignment, assignment.name) != records.epoch(assignment.name)
+    is_edited = records.is_edited_since_assigned(assignment.name)
     return assignment.refused and not assignment.paused and is_edited and bool(membership.alive("scheduler"))
 
 

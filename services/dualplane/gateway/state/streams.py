@@ -16,7 +16,7 @@ from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.bodies import StreamOptions
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
 from dualplane.schemas.names import is_internal, tenant_of
-from dualplane.schemas.records.cluster import Assignment, StreamRecord
+from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.queues import Queue, frame_queue
 
@@ -129,7 +129,7 @@ class StreamService:
             return True  # Nothing will happen soon, and the broker keeps the frames meanwhile.
         assignment = self._records.assignment(stream)
         if assignment.refused:
-            return self._records.revision(Assignment, stream) == self._records.epoch(stream)
+            return not self._records.is_edited_since_assigned(stream)
         if assignment.admitted_fps != (self.find(stream).spec.declared_fps or 0.0):
             return False
         worker = self._membership.find("worker", assignment.worker)

@@ -84,6 +84,10 @@ class Records:
             found[profile.identity][profile.device] = profile
         return found
 
+    def is_edited_since_assigned(self, stream: str) -> bool:
+        """The stream or one of its models has been written since its assignment was."""
+        return self.revision(Assignment, stream) != self.epoch(stream)
+
     def epoch(self, stream: str) -> int:
         """The latest write that bears on the stream. Revisions only rise, so epochs do too."""
         record = self.of(StreamRecord).get(stream)

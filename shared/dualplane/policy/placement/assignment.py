@@ -111,7 +111,7 @@ def plan_assignments(
 
 def _is_worth_writing(new: Assignment, records: Records) -> bool:
     old = records.assignment(new.name)
-    if new.refused and records.revision(Assignment, new.name) != records.epoch(new.name):
+    if new.refused and records.is_edited_since_assigned(new.name):
         return True  # The stream has changed, and its producer waits for a newer answer.
     if new is old:
         return False

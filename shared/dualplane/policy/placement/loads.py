@@ -16,7 +16,7 @@ from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import job_of, tenant_of
-from dualplane.schemas.records.cluster import Assignment, StreamRecord, TenantRecord, TileCost
+from dualplane.schemas.records.cluster import StreamRecord, TenantRecord, TileCost
 from dualplane.schemas.records.jobs import JobRecord, JobRun
 
 DRAINING = "is draining"
@@ -256,8 +256,7 @@ def _tile_cost(stream: StreamRecord, report: StreamReport, records: Records) -> 
     """What an earlier worker measured holds until the stream is edited."""
     if report.frame_size and report.tile_runs is not None:
         return TileCost(frame_size=report.frame_size, runs=report.tile_runs)
-    is_edited = records.revision(Assignment, stream.name) != records.epoch(stream.name)
-    return None if is_edited else records.assignment(stream.name).tile_cost
+    return None if records.is_edited_since_assigned(stream.name) else records.assignment(stream.name).tile_cost
 
 
 def cost_key(stream: StreamRecord, records: Records) -> str:
