@@ -42,5 +42,7 @@ class CropStage(BatchStage):
         strong = found.reaching(plan.threshold, plan.spec.thresholds)
         wanted = [n for n in strong if not labels or found.labels[n] in labels]
         if wanted and plan.spec.tracked:
-            wanted = Filter(plan.spec, frame.fields["width"], frame.fields["height"]).shown(found, wanted)
+            rules = Filter(plan.spec, frame.fields["width"], frame.fields["height"])
+            if rules.goes_by_label:  # The stage `filter` has left these for the tracker.
+                wanted = rules.shown(found, wanted)
         return {n: tuple(found.boxes[n].tolist()) for n in sorted(wanted, key=lambda n: -found.scores[n])[:MAX_CROPS]}

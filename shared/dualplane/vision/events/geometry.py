@@ -34,9 +34,14 @@ def margin(box: Box, direction: Point) -> float:
     return min(_MARGIN + _MARGIN_BY_SIZE * extent, _MAX_MARGIN)
 
 
-def room(point: Point, direction: Point) -> float:
-    """How far it is to the frame's border that way. `direction` has the length 1."""
-    return min(((step > 0) - at) / step for at, step in zip(point, direction, strict=True) if step)
+def border_ahead(point: Point, direction: Point) -> tuple[float, int]:
+    """How far it is to the frame's border that way, and the axis that ends there. `direction` has the length 1."""
+    return min((((step > 0) - point[axis]) / step, axis) for axis, step in enumerate(direction) if step)
+
+
+def heading(start: Point, end: Point) -> Point:
+    length = math.dist(start, end)
+    return (end[0] - start[0]) / length, (end[1] - start[1]) / length
 
 
 def offset(point: Point, start: Point, end: Point) -> float:

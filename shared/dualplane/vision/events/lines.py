@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dualplane.schemas.site.spec import LineSpec, Point
 from dualplane.schemas.wire.checkpoint import Box, LineSide
 from dualplane.schemas.wire.results import Event
-from dualplane.vision.events.geometry import anchor, counts_for, margin, offset, room
+from dualplane.vision.events.geometry import anchor, border_ahead, counts_for, heading, margin, offset
 from dualplane.vision.tracking.sightings import Sighting
 
 MAX_SIDES = 500
@@ -45,17 +45,17 @@ def _clear_of(line: LineSpec, box: Box) -> Point | None:
     if abs(distance) > margin(box, away):
         return point
     # Between a line and the frame's border there may be no room for the whole margin.
-    return point if abs(distance) > max(room(point, away), 0) else None
+    return point if abs(distance) > max(border_ahead(point, away)[0], 0) else None
 
 
 def _within_ends(point: Point, start: Point, end: Point) -> Point:
     """What is beyond a border that the line runs into stays on the side on which it passed that border."""
     if 0 <= point[0] <= 1 and 0 <= point[1] <= 1:
         return point
-    place, length = list(point), math.dist(start, end)
+    place = list(point)
     for tip, other in ((start, end), (end, start)):
-        way = [(tip[axis] - other[axis]) / length for axis in (0, 1)]
-        gap, axis = min((((way[axis] > 0) - tip[axis]) / way[axis], axis) for axis in (0, 1) if way[axis])
+        way = heading(other, tip)
+        gap, axis = border_ahead(tip, way)
         if gap <= _OPEN_END:
             place[axis] = min(place[axis], 1.0) if way[axis] > 0 else max(place[axis], 0.0)
     return place[0], place[1]
@@ -67,9 +67,8 @@ def _crosses(line: LineSpec, last: Point, point: Point) -> bool:
     before, after = offset(last, start, end), offset(point, start, end)
     if before * after >= 0:
         return False
-    length, share = math.dist(start, end), before / (before - after)
-    along = (end[0] - start[0]) / length, (end[1] - start[1]) / length
+    along, share = heading(start, end), before / (before - after)
     place = sum((last[axis] + share * (point[axis] - last[axis]) - start[axis]) * along[axis] for axis in (0, 1))
     if place < 0:
-        return room(start, (-along[0], -along[1])) <= _OPEN_END
-    return place <= length or room(end, along) <= _OPEN_END
+        return border_ahead(start, heading(end, start))[0] <= _OPEN_END
+    return place <= math.dist(start, end) or border_ahead(end, along)[0] <= _OPEN_END

@@ -13,7 +13,7 @@ SLOW_CAMERA_S = 1.0
 """With frames so far apart, a second detection may never come."""
 LOST_S = 1.5
 """After so long unseen, a track continues only with a close match, where it was or where it was going."""
-FORESEEN_S = 4.0
+_PREDICTABLE_S = 4.0
 """After so long unseen, nobody can tell where a moving object is."""
 MAX_MISSES = 30
 """A lost track is kept for so many frames, in case its object is found again in the same place."""
@@ -63,14 +63,14 @@ class TrackHistory:
         return self.misses >= _MISSES_TO_LOSE and self.unseen_s >= LOST_S
 
     @property
-    def is_foreseen(self) -> bool:
-        return not self.is_lost or self.unseen_s <= FORESEEN_S
+    def is_predictable(self) -> bool:
+        return not self.is_lost or self.unseen_s <= _PREDICTABLE_S
 
     @property
     def is_forgotten(self) -> bool:
         if self.id is None:
             return self.unseen_s > _TENTATIVE_S
-        return self.is_lost and (not self.is_reported or (self.misses >= MAX_MISSES and not self.is_foreseen))
+        return self.is_lost and (not self.is_reported or (self.misses >= MAX_MISSES and not self.is_predictable))
 
     @property
     def is_believed(self) -> bool:
@@ -104,18 +104,18 @@ class TrackHistory:
         """The axes whose odd size has lasted long enough to be the object's own. `odd` is the growth, or else 0."""
         if not odd[1]:
             self.patience_s = min(self.patience_s + _PATIENCE_PER_S * step_s, _MOST_PATIENCE_S)
-        if not (odd[0] or odd[1]):
-            self.odd_s = (0.0, 0.0)
-            return []
         accepted, odd_s = [], [0.0, 0.0]
         for axis, growth in enumerate(odd):
+            if not growth:
+                continue
             sign, is_bottom = math.copysign(1, growth), axis == 1 and not pivot[axis]
             smaller_s = max(self.patience_s, _LARGER_S) if is_bottom else _SMALLER_S
             if (lasted_s := max(self.odd_s[axis] * sign, 0.0)) < (_LARGER_S if growth > 0 else smaller_s):
-                odd_s[axis] = (lasted_s + step_s) * sign if growth else 0.0
-            elif growth:
-                accepted.append(axis)
-                self.patience_s = -_NEW_HEIGHT_S * _PATIENCE_PER_S if is_bottom else self.patience_s
+                odd_s[axis] = (lasted_s + step_s) * sign
+                continue
+            accepted.append(axis)
+            if is_bottom:
+                self.patience_s = -_NEW_HEIGHT_S * _PATIENCE_PER_S
         self.odd_s = odd_s[0], odd_s[1]
         return accepted
 

@@ -50,10 +50,12 @@ def sighting_of(track: TrackHistory, box: Box, frame_size: Pair, frame_s: float,
     first_box = None if track.is_reported else track.origin
     came_from = _came_from(track, track.origin, box, frame_size, frame_s) if track.origin else None
     track.is_reported, track.origin = True, None if came_from else track.origin
-    return Sighting(track.id, track.label, box, track.has_moved, track.age_s, first_box, came_from, None, resized_from)
+    return Sighting(
+        track.id, track.label, box, track.has_moved, track.age_s, first_box, came_from, resized_from=resized_from
+    )
 
 
-def fading(track: TrackHistory, box: Box, velocity: Pair) -> Sighting:
+def disappearance_of(track: TrackHistory, box: Box, velocity: Pair) -> Sighting:
     """The departure of an object that is no longer seen. `velocity` is by frame."""
     return _departure(track, box, _onward(box, velocity))
 

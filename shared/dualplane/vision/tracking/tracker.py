@@ -14,7 +14,7 @@ from dualplane.vision.tracking.association import PredictedTracks, associate
 from dualplane.vision.tracking.boxes import Doubles, at_border, corners_of
 from dualplane.vision.tracking.candidates import Candidate, Candidates, candidates_of
 from dualplane.vision.tracking.history import SLOW_CAMERA_S, TrackHistory
-from dualplane.vision.tracking.sightings import Sighting, exit_of, fading, sighting_of
+from dualplane.vision.tracking.sightings import Sighting, disappearance_of, exit_of, sighting_of
 
 _WEAK_VARIANCE_FACTOR = 12.0
 _MOST_COVERED_WEAK = 0.4
@@ -134,7 +134,7 @@ class Tracker:
 
     def finish(self) -> list[Sighting]:
         """No frame will follow."""
-        return [fading(track, *self._at(n)) for n, track in enumerate(self._tracks) if _is_under_way(track)]
+        return [disappearance_of(track, *self._at(n)) for n, track in enumerate(self._tracks) if _is_under_way(track)]
 
     def _step_to(self, seq: int, frame_s: float) -> _Step:
         if self._seq is not None and seq <= self._seq:
@@ -151,7 +151,7 @@ class Tracker:
         """Gives each candidate's track, the tracks that their candidates surprised, and `_resize`'s answer."""
         if not (self._tracks and found.each):
             return {}, set(), {}
-        frames = np.array([step.seq - each.seen_seq if each.is_foreseen else 1 for each in self._tracks], np.float64)
+        frames = np.array([step.seq - each.seen_seq if each.is_predictable else 1 for each in self._tracks], np.float64)
         predicted = kalman.predict(self._estimates, frames, step.frame_s)
         expected = PredictedTracks(self._tracks, self._estimates[0], predicted)
         tracks, candidates, seen = associate(expected, found, np.array(self._size, np.float64), step.step_s)
@@ -220,8 +220,8 @@ class Tracker:
             if leaving := exit_of(track, box, velocity, step.seq, step.frame_s):
                 return [leaving], True
             if track.is_lost:
-                departures = [fading(track, box, velocity)]
-        if not track.is_foreseen:
+                departures = [disappearance_of(track, box, velocity)]
+        if not track.is_predictable:
             kalman.stop(self._estimates, n)
         return departures, False
 
