@@ -54,8 +54,8 @@ async def test_track_ids_with_20_moves_in_the_clip_equal_those_with_none(cluster
         async with cluster.subscribe(name) as results, cluster.publish(name, **options) as stream:
             seen = []
             for start in range(0, len(clip), 10):
-                for image in clip[start : start + 10]:
-                    await stream.send(image)
+                for seq in range(start, start + 10):
+                    await stream.send(clip[seq], captured_at=seq / 10)
                 seen += await take(results, 1)  # So that each worker in turn has answered some.
                 while seen[-1].seq < start:
                     seen += await take(results, 1)
