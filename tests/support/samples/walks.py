@@ -29,10 +29,11 @@ def walk(start, end, frames=20, **fields):
     return [[at(start + (end - start) * n / frames, **fields)] for n in range(frames + 1)]
 
 
-def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
+def results(frames, *, fps=5, moving=False, start_s=0.0, stall_s=(0, 0), **spec):
     """With `moving`, the stream changes workers after every frame.
 
-    Among the frames, a `Break` is time in which none came, and a dict is an edit.
+    Among the frames, a `Break` is time in which none came, and a dict is an edit. The frames between the two
+    times of `stall_s` all bear the second.
     """
     queue, found = buffer_of(**spec).results, []
     stream, run, seq, time_s = queue.stream, "r", 0, 0.0
@@ -45,7 +46,8 @@ def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
             time_s += frame.seconds
             continue
         fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
-        result = Result(stream="t/s", run=run, seq=seq, captured_at=start_s + time_s, width=1000, height=1000, **fields)
+        captured_at = start_s + (stall_s[1] if stall_s[0] < time_s < stall_s[1] else time_s)
+        result = Result(stream="t/s", run=run, seq=seq, captured_at=captured_at, width=1000, height=1000, **fields)
         to_track = TrackerInput(frame, 0.3) if stream.spec.tracked and not isinstance(frame, str) else None
         delivery = PendingDelivery(1, [result], to_track=to_track)
         queue.finalize(delivery)

@@ -138,7 +138,9 @@ class TrackerPosition(Value):
     """The tracker's own count of frames, which goes on from one run to the next."""
     captured_at: float | None = None
     frame_s: float | None = None
-    """The time from one frame to the next, of late."""
+    """The time from the frame before it."""
+    mean_frame_s: float | None = None
+    """A moving average of `frame_s`, without outages."""
     earlier_runs: tuple[str, ...] = ()
     passed_over: tuple[int, int] = (0, 0)
     """From and before which `seq` it last went on without this run's frames, since they were on a failed broker."""

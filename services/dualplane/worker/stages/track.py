@@ -18,7 +18,8 @@ _PREDICTABLE_S = 5.0
 _OUTAGE_IN_FRAMES = 2.5
 _USUAL_FRAME_S = 0.2
 _LEAST_FRAME_S = 1 / 65
-"""Frames that are closer together were most likely sent in a burst, without the time at which they were filmed."""
+"""Frames that keep coming faster are most likely a recording's, without the time at which they were filmed."""
+_FRAMES_IN_MEAN = 30
 
 
 class TrackStage(OrderedStage):
@@ -84,14 +85,21 @@ class TrackStage(OrderedStage):
             tracker.shorten_gap(until=now.number, most_frames=_MOST_FRAMES_PREDICTED)
         frame.number, frame.after_outage = now.number, outage_s is not None
         measured_s = before.frame_s if before and frame.after_outage else now.frame_s
-        return now.number, _frame_s(measured_s or 0.0, frame.spec.declared_fps)
+        return now.number, _frame_s(measured_s or 0.0, now.mean_frame_s or 0.0, frame.spec.declared_fps)
 
 
-def _frame_s(measured_s: float, declared_fps: float | None) -> float:
-    """A camera may be slower than the stream's `fps`, and is never faster."""
+def _frame_s(measured_s: float, mean_s: float, declared_fps: float | None) -> float:
+    """A camera may be slower than its `fps`, or else its mean pace. Frames that seem faster were held up together."""
     if declared_fps:
         return max(measured_s, 1 / declared_fps)
-    return measured_s if measured_s >= _LEAST_FRAME_S else _USUAL_FRAME_S
+    frame_s = max(measured_s, mean_s)
+    return frame_s if frame_s >= _LEAST_FRAME_S else _USUAL_FRAME_S
+
+
+def _mean_frame_s(mean_s: float | None, frame_s: float | None) -> float | None:
+    if frame_s is None or frame_s >= OUTAGE_S:
+        return mean_s
+    return frame_s if mean_s is None else mean_s + (frame_s - mean_s) / _FRAMES_IN_MEAN
 
 
 def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
@@ -117,6 +125,7 @@ def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
         number=number,
         captured_at=captured_at,
         frame_s=frame_s,
+        mean_frame_s=_mean_frame_s(before.mean_frame_s, frame_s),
         earlier_runs=earlier_runs,
         passed_over=passed_over,
     )

@@ -112,6 +112,13 @@ def test_a_false_detection_of_a_few_fast_frames_enters_no_zone():
     assert events([[], *[[at(0.8)]] * 3, *[[]] * 75], fps=25, zones=RIGHT_HALF) == []
 
 
+@pytest.mark.parametrize("moving", [False, True])
+def test_frames_that_were_held_up_and_came_together_keep_the_cameras_pace(moving):
+    options = {"fps": 25, "stall_s": (1, 1.4), "moving": moving, "zones": RIGHT_HALF}
+    assert events([*[[]] * 30, *[[at(0.8)]] * 3, *[[]] * 75], **options) == []
+    assert kinds(events([*[[]] * 28, *[[at(0.8)]] * 6, *[[]] * 2], **options)) == ["enter"]
+
+
 def test_a_large_box_may_jitter_more_than_a_small_one():
     def sway(width):
         places = [*steps(0.3, 0.45, 1, 5), *steps(0.45, 0.523, 2, 5), *[0.523] * 10]
