@@ -87,6 +87,7 @@ class CameraPublisher(SourcePublisher):
                     async with asyncio.timeout(_LAST_SEND_S):
                         while producer.sent and send_queue.unsent:
                             await send_queue.send_next(producer)
+                await marks.save_last(camera)
                 raise
             finally:
                 self._camera = None

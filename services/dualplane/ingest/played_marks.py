@@ -15,7 +15,7 @@ from dualplane.schemas.records.bookmarks import BookmarkRecord, PlayedMark, Samp
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.frames import SendPosition
 
-_LOAD_S = 2.0
+_STORE_S = 2.0
 _RETRY_S = 1.0
 
 
@@ -42,10 +42,9 @@ class PlayedMarks:
         if not self._source.startswith("http"):
             return None
         with contextlib.suppress(DualplaneError, TimeoutError):
-            async with asyncio.timeout(_LOAD_S):
+            async with asyncio.timeout(_STORE_S):
                 await self._store.refresh()
-        stored = self._store.records.of(BookmarkRecord).get(self._bookmark.name)
-        return stored.played if stored and stored.fingerprint == self._bookmark.fingerprint else None
+        return self._stored
 
     async def keep_saving(self, camera: Camera) -> None:
         while True:
@@ -54,8 +53,25 @@ class PlayedMarks:
             try:
                 await self._store.refresh()
                 if self._bookmark.name in self._store.records.of(StreamRecord):
-                    fields = {"played": camera.played, "saved_at": wall_s()}
-                    await self._store.put(self._bookmark.model_copy(update=fields))
+                    await self._put(camera.played)
             except DualplaneError:
                 camera.has_played_on.set()
                 await asyncio.sleep(_RETRY_S)
+
+    async def save_last(self, camera: Camera) -> None:
+        """Once the camera has stopped. A bookmark that went with its stream stays gone, so that it can play again."""
+        if camera.played is None:
+            return
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_STORE_S):
+                await self._store.refresh()
+                if self._stored not in (None, camera.played):
+                    await self._put(camera.played)
+
+    @property
+    def _stored(self) -> PlayedMark | None:
+        stored = self._store.records.of(BookmarkRecord).get(self._bookmark.name)
+        return stored.played if stored and stored.fingerprint == self._bookmark.fingerprint else None
+
+    async def _put(self, played: PlayedMark | None) -> None:
+        await self._store.put(self._bookmark.model_copy(update={"played": played, "saved_at": wall_s()}))

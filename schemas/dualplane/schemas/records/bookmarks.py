@@ -65,11 +65,14 @@ class PlayedMark(Value):
     digest: str
     """Of a segment, or of a file's version."""
     packets: int | None = None
-    """How many of a file's may have been played. None stands for all."""
+    """How many of its packets may have been played. None stands for all."""
 
     @classmethod
     def of(cls, *place: object) -> Self:
         return cls(digest=hashlib.sha256(repr(place).encode()).hexdigest())
+
+    def after(self, packets: int) -> Self:
+        return self.model_copy(update={"packets": packets})
 
 
 class BookmarkRecord(Record):

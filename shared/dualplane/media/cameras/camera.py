@@ -78,7 +78,7 @@ class ReaderConnection:
         return message
 
     async def finish(self, on_report: Callable[[ReaderHeartbeat], None]) -> None:
-        """Ends the reader, which first reports the frames that it holds."""
+        """Ends the reader, which first reports the frames that it holds, and how far it has played."""
         with contextlib.suppress(EOFError, OSError, TimeoutError):
             self._outgoing.write_eof()
             async with asyncio.timeout(_LAST_REPORTS_S):
@@ -276,7 +276,7 @@ class Camera:
         config = self._config.model_copy(update=known)
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
-        on_held = self._add_frames if config.options.motion else None
+        on_held = self._take if config.options.motion or (config.options.source or "").startswith("http") else None
         async with contextlib.aclosing(connect_once(self._launcher, config, on_connect, on_held)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):
@@ -291,10 +291,7 @@ class Camera:
                 self._worked_with = config.options if isinstance(report, ReaderFrame) else self._worked_with
                 if isinstance(report, ReaderLag):
                     self.is_behind = report.is_behind
-                elif isinstance(report, ReaderProgress):
-                    self.played = report.played
-                    self.has_played_on.set()
-                self._add_frames(report)
+                self._take(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()
                 elif time.monotonic() - moving_s > _FROZEN_RECONNECT_S:
@@ -305,12 +302,15 @@ class Camera:
         if self._sizing and self._sizing != config.sizing:
             reader.resize(self._sizing)
 
-    def _add_frames(self, report: ReaderHeartbeat) -> None:
+    def _take(self, report: ReaderHeartbeat) -> None:
         if isinstance(report, ReaderFrame):
             self._add_frame(report)
         elif isinstance(report, ReaderStills):
             for captured_at in report.captured_at:
                 self._put(b"", captured_at, self._still)
+        elif isinstance(report, ReaderProgress) and report.played != self.played:
+            self.played = report.played
+            self.has_played_on.set()
 
     def _add_frame(self, frame: ReaderFrame) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ from dualplane.schemas.records.bookmarks import PlayedMark
 from dualplane.schemas.site.cameras import DecodeOn
 
 VideoPacket: TypeAlias = "av.Packet[av.VideoStream]"
-SourceItem: TypeAlias = "CapturedFrame | VideoTrack | VideoPacket | PlayedMark | None"
+SourceItem: TypeAlias = "CapturedFrame | VideoTrack | VideoPacket | PlayedMark | PlayPosition | None"
 """What a source yields. None is a sign of life without a picture."""
 
 _CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
@@ -40,6 +41,14 @@ class VideoTrack(NamedTuple):
     """Such as `RTSP`."""
     aspect: Fraction | None = None
     """Of a pixel, as the container states it."""
+
+
+class PlayPosition(NamedTuple):
+    """Where in a file or a segment the packets after it begin."""
+
+    mark: PlayedMark
+    lead_in: Sequence[VideoPacket] = ()
+    """Those since the last keyframe. They were played before, and the next ones are built from them."""
 
 
 def open_hardware(device: str, software: av.VideoCodecContext) -> av.VideoCodecContext | None:

@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 
 from dualplane.media.cameras import messages
 from dualplane.media.cameras.capture import CameraFault, CapturedFrame
-from dualplane.media.cameras.decoder import PacketDecoder, SourceItem, VideoTrack
+from dualplane.media.cameras.decoder import PacketDecoder, PlayPosition, SourceItem, VideoTrack
 from dualplane.media.cameras.freeze_detection import FreezeDetector
 from dualplane.media.cameras.messages import (
     ReaderConfig,
@@ -80,6 +80,8 @@ class _CameraReader:
         self._freeze_detector = FreezeDetector(frozen=config.frozen)
         self._frozen: str | None = None
         self._pacer = Pacer()
+        self._played: PlayedMark | None = None
+        """Exactly, unlike the marks that a source yields. It is told when the connection ends."""
         self._lag = LagDetector()
         self._is_behind = False
         self._told: tuple[object, ...] = ()
@@ -148,6 +150,11 @@ class _CameraReader:
         if isinstance(item, PlayedMark):
             self._send(ReaderProgress(cpu_s=time.process_time(), played=item))
             return ()
+        if isinstance(item, PlayPosition):
+            self._played = item.mark
+            if self._packets:
+                self._packets.lead_in(item.lead_in)
+            return ()
         if isinstance(item, CapturedFrame):
             is_sampled = item.format == SNAPSHOTS or self._sampler.keeps(now_s)
             is_wanted = is_sampled or now_s - self._checked_s >= _FREEZE_CHECK_S
@@ -161,6 +168,8 @@ class _CameraReader:
             self._packets = PacketQueue(self._decoder, self._sampler, gate)
             return before.drain(now_s) if before else ()
         assert self._packets, "a source yields its track first"
+        if self._played and self._played.packets is not None:
+            self._played = self._played.after(self._played.packets + 1)
         if item.pts is not None and item.time_base:
             self._lag.note_packet(float(item.pts * item.time_base), now_s)
         return self._packets.add(item, now_s)
@@ -219,5 +228,7 @@ class _CameraReader:
             with contextlib.suppress(Exception):  # The fault that is told is the first.
                 self._handle_all(self._packets.drain(time.monotonic()) if self._packets else ())
             with contextlib.suppress(OSError):
+                if self._played:
+                    self._send(ReaderProgress(cpu_s=time.process_time(), played=self._played))
                 self._send(ReaderFailure(state=fault.state, reason=str(fault)))
             os._exit(0)

@@ -11,11 +11,12 @@ import httpx
 
 from dualplane.media.cameras import capture
 from dualplane.media.cameras.capture import CameraFault
-from dualplane.media.cameras.decoder import SourceItem
+from dualplane.media.cameras.decoder import PlayPosition, SourceItem
 from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, SIGNATURE_BYTES, demux, video_format
-from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient
+from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraBusy, CameraClient
 from dualplane.media.cameras.sources.pacing import Pacer
 from dualplane.media.cameras.sources.playlist import HlsSegment, Playlist, Resource, parse_playlist
+from dualplane.media.cameras.sources.resuming import unplayed
 from dualplane.schemas.records.bookmarks import PlayedMark
 
 _POLL_S = 0.5
@@ -59,26 +60,31 @@ class HlsReader:
             loaded_s = time.monotonic()
             if segments := self._playlist.segments:
                 if number is None:
-                    number = self._playlist.first_number(lambda each: self._mark(each) == self._played)
+                    number = self._playlist.first_number(self._played)
                 if segments[-1].number < oldest:
                     raise CameraFault("unreachable", "the stream has started over; check what sends it to the server")
                 if (oldest := segments[0].number) > number:
                     raise CameraFault("unreachable", "segments were gone before they were read; use a lower bit rate")
                 for segment in segments[number - oldest :]:
-                    yield self._mark(segment)  # First, so that a segment that always fails is tried only once.
-                    if not segment.is_gap:
-                        yield from self._packets(segment)
+                    yield from self._play(segment)
                     number, news_s = number + 1, time.monotonic()
             if self._playlist.has_ended:
+                if segments:
+                    yield PlayPosition(segments[-1].mark)
                 raise capture.has_ended()
             if loaded_s - news_s > self._patience_s:
                 raise CameraFault("silent", "the playlist gets no new segments; restart what sends the stream")
             time.sleep(max(loaded_s + _POLL_S - time.monotonic(), 0))
             yield from self._reload()
 
-    def _mark(self, segment: HlsSegment) -> PlayedMark:
-        """Not by its URI, which may name the viewer's session."""
-        return PlayedMark.of(segment.number, segment.duration_s)
+    def _play(self, segment: HlsSegment) -> Iterator[SourceItem]:
+        items = () if segment.is_gap else self._packets(segment)
+        try:
+            yield from unplayed(items, segment.mark, self._played, is_live=not self._playlist.has_ended)
+        except CameraFault as fault:
+            if not isinstance(fault, CameraBusy):  # A segment that always fails is tried only once.
+                yield PlayPosition(segment.mark)
+            raise
 
     def _reload(self) -> Iterator[None]:
         data, self._url = yield from self._fetch(self._url, None, _MOST_PLAYLIST_BYTES)

@@ -12,13 +12,14 @@ import httpx
 
 from dualplane.media.cameras import capture
 from dualplane.media.cameras.capture import CameraFault, CapturedFrame
-from dualplane.media.cameras.decoder import SourceItem
+from dualplane.media.cameras.decoder import PlayPosition, SourceItem
 from dualplane.media.cameras.sources import demuxing
 from dualplane.media.cameras.sources.hls import HlsReader
 from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient, explain_http
 from dualplane.media.cameras.sources.mjpeg import MAX_IMAGE_BYTES, JpegSplitter
 from dualplane.media.cameras.sources.pacing import Pacer
 from dualplane.media.cameras.sources.playlist import is_playlist
+from dualplane.media.cameras.sources.resuming import unplayed
 from dualplane.media.frames.pictures import RgbPicture
 from dualplane.media.frames.pixel_aspect import SQUARE, jpeg_aspect
 from dualplane.media.images.codec import decode_image
@@ -29,7 +30,6 @@ SNAPSHOTS = "snapshots over HTTP"
 _MJPEG = "MJPEG over HTTP"
 _HEARTBEAT_S = 1.0
 _NO_PICTURE_S = 6.5
-_PACKETS_PER_MARK = 25
 _IDENTIFYING_BYTES = 32_768  # Well past the headers, which all of a camera's clips share.
 _SNAPSHOT_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _ENDLESS_BYTES = 2**31 - 2**20  # Some cameras state the largest length that they can for a stream.
@@ -102,16 +102,8 @@ def _identify(headers: httpx.Headers, length: int, chunks: Iterator[bytes]) -> t
 
 
 def _once(items: Iterator[SourceItem], end: PlayedMark, played: PlayedMark | None) -> Iterator[SourceItem]:
-    """What is left of a file on a web server. A mark goes ahead of its packets, so that none is counted again."""
-    start = marked = (played.packets or 0) if played and played.digest == end.digest else 0
-    packets = 0
-    for item in items:
-        packets += isinstance(item, av.Packet)
-        if packets > marked:
-            marked += _PACKETS_PER_MARK
-            yield end.model_copy(update={"packets": marked})
-        yield None if isinstance(item, av.Packet) and packets <= start else item
-    yield end
+    yield from unplayed(items, end, played)
+    yield PlayPosition(end)
     raise capture.has_ended()
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import av
 
-from dualplane.media.cameras.decoder import SourceItem
+from dualplane.media.cameras.decoder import PlayPosition, SourceItem
 
 _MOST_STEP_S = 2.0
 """A longer step between two timestamps is a jump, and is not waited out."""
@@ -65,6 +65,10 @@ class PlayoutClock:
         self._due_s = max(self._due_s + step_s / speed, arrived_s)
         return self._due_s
 
+    def resume_at(self, now_s: float) -> None:
+        """The time until then is not made up."""
+        self._due_s = max(self._due_s, now_s)
+
 
 class _Received(NamedTuple):
     item: "SourceItem | Exception"
@@ -108,6 +112,9 @@ class Pacer:
                 self._late_s = time.monotonic() - due_s
                 time.sleep(max(-self._late_s, 0))
             yield item
+            if isinstance(item, PlayPosition) and item.lead_in:  # Which took a while to decode.
+                with self._changed:
+                    self._clock.resume_at(time.monotonic())
 
     def _receive(self, items: Iterator[SourceItem]) -> None:
         try:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import m3u8
 
 from dualplane.media.cameras.capture import CameraFault
+from dualplane.schemas.records.bookmarks import PlayedMark
 
 # The library refuses a whole playlist for a flaw in any tag, so it gets only those that are used here.
 _UNUSED_TAG = re.compile(
@@ -45,6 +46,11 @@ class HlsSegment(NamedTuple):
     key: SegmentKey | None = None
     is_gap: bool = False
 
+    @property
+    def mark(self) -> PlayedMark:
+        """Not by its URI, which may name the viewer's session."""
+        return PlayedMark.of(self.number, self.duration_s)
+
 
 @dataclass
 class Playlist:
@@ -60,10 +66,14 @@ class Playlist:
     def best_variant(self) -> str | None:
         return max(self.variants, key=self.variants.__getitem__, default=None)
 
-    def first_number(self, was_last_played: Callable[[HlsSegment], bool]) -> int:
+    def first_number(self, played: PlayedMark | None) -> int:
         """Where a new connection starts: at the newest segment of a live stream, and never at one that was played."""
-        played = [each.number + 1 for each in self.segments if was_last_played(each)]
-        return max([self.segments[0 if self.has_ended else -1].number, *played])
+        unfinished = [
+            each.number + (played.packets is None)
+            for each in self.segments
+            if played and each.mark.digest == played.digest
+        ]
+        return max([self.segments[0 if self.has_ended else -1].number, *unfinished])
 
 
 def is_playlist(head: bytes) -> bool:

@@ -39,7 +39,14 @@ def test_a_media_playlist_gives_each_segment_what_it_needs():
     [("#EXTINF:1,", None, 9), ("", 7, 9), ("", 9, 10), ("#EXT-X-ENDLIST", None, 7), ("#EXT-X-ENDLIST", 7, 8)],
 )
 def test_a_connection_starts_at_the_present_and_repeats_nothing(end, played, first):
-    assert parse_playlist((LIVE + end).encode()).first_number(lambda each: each.number == played) == first
+    playlist = parse_playlist((LIVE + end).encode())
+    mark = next((each.mark for each in playlist.segments if each.number == played), None)
+    assert playlist.first_number(mark) == first
+
+
+def test_a_connection_starts_in_the_segment_that_was_cut_short():
+    playlist = parse_playlist((LIVE + "#EXT-X-ENDLIST").encode())
+    assert playlist.first_number(playlist.segments[1].mark.after(3)) == 8
 
 
 def test_the_largest_variant_with_video_is_taken():
