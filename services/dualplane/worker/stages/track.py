@@ -18,7 +18,7 @@ _PREDICTABLE_S = 5.0
 _OUTAGE_IN_FRAMES = 2.5
 _USUAL_FRAME_S = 0.2
 _LEAST_FRAME_S = 1 / 65
-"""Frames that keep coming faster are most likely a recording's, without the time at which they were filmed."""
+"""Frames that are closer were held up together. If they all are, they lack the time at which they were filmed."""
 _FRAMES_IN_MEAN = 30
 
 
@@ -89,17 +89,16 @@ class TrackStage(OrderedStage):
 
 
 def _frame_s(measured_s: float, mean_s: float, declared_fps: float | None) -> float:
-    """A camera may be slower than its `fps`, or else its mean pace. Frames that seem faster were held up together."""
+    """A camera may be slower than the stream's `fps`, and is never faster."""
     if declared_fps:
         return max(measured_s, 1 / declared_fps)
-    frame_s = max(measured_s, mean_s)
-    return frame_s if frame_s >= _LEAST_FRAME_S else _USUAL_FRAME_S
+    return next((each for each in (measured_s, mean_s) if each >= _LEAST_FRAME_S), _USUAL_FRAME_S)
 
 
-def _mean_frame_s(mean_s: float | None, frame_s: float | None) -> float | None:
+def _mean_frame_s(mean_s: float | None, frame_s: float | None, number: int) -> float | None:
     if frame_s is None or frame_s >= OUTAGE_S:
         return mean_s
-    return frame_s if mean_s is None else mean_s + (frame_s - mean_s) / _FRAMES_IN_MEAN
+    return frame_s if mean_s is None else mean_s + (frame_s - mean_s) / min(number + 1, _FRAMES_IN_MEAN)
 
 
 def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
@@ -125,7 +124,7 @@ def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
         number=number,
         captured_at=captured_at,
         frame_s=frame_s,
-        mean_frame_s=_mean_frame_s(before.mean_frame_s, frame_s),
+        mean_frame_s=_mean_frame_s(before.mean_frame_s, frame_s, before.number),
         earlier_runs=earlier_runs,
         passed_over=passed_over,
     )

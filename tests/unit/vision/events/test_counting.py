@@ -119,6 +119,10 @@ def test_frames_that_were_held_up_and_came_together_keep_the_cameras_pace(moving
     assert kinds(events([*[[]] * 28, *[[at(0.8)]] * 6, *[[]] * 2], **options)) == ["enter"]
 
 
+def test_a_slow_start_does_not_set_the_cameras_pace():
+    assert events([*[[]] * 12, *[[at(0.8)]] * 3, *[[]] * 75], fps=25, stall_s=(0, 0.3), zones=RIGHT_HALF) == []
+
+
 def test_a_large_box_may_jitter_more_than_a_small_one():
     def sway(width):
         places = [*steps(0.3, 0.45, 1, 5), *steps(0.45, 0.523, 2, 5), *[0.523] * 10]
