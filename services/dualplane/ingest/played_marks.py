@@ -65,7 +65,7 @@ class PlayedMarks:
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_STORE_S):
                 await self._store.refresh()
-                if self._stored not in (None, camera.played):
+                if self._stored:
                     await self._put(camera.played)
 
     @property

@@ -23,8 +23,8 @@ def picture(number):
 
 @functools.cache
 def files(b_frames):
-    """Each half has one keyframe."""
-    clip = encode_clip(map(picture, range(FRAMES)), gop=FRAMES // 2, b_frames=b_frames)
+    """Without B-frames, each half has a keyframe."""
+    clip = encode_clip(map(picture, range(FRAMES)), gop=FRAMES if b_frames else FRAMES // 2, b_frames=b_frames)
     whole = in_container(clip, "mpegts")
     return {
         "/a.m3u8": PLAYLIST,
@@ -42,20 +42,20 @@ async def playing(folder, path, served):
             await harness.set(source=server.url(f"{path}?token=secret"), delivery="lossless")
             await harness.start()
             await harness.more(1)
-            yield harness
+            yield harness, server
 
 
 async def played_to_the_end(harness):
     await eventually(lambda: "has ended" in (harness.frames[-1].origin.reason or ""))
     images = [decode_image(frame.image) for frame in harness.frames if frame.image]
-    return sorted(round(int((each[9, :, 0] > 128).argmax()) / 4) for each in images)
+    return [round(int((each[9, :, 0] > 128).argmax()) / 4) for each in images]
 
 
 @pytest.mark.parametrize(("path", "b_frames"), [("a.m3u8", 0), ("a.ts", 2)])
 async def test_a_recording_on_a_web_server_gives_each_frame_once_through_a_restart_and_an_edit(
     tmp_path, path, b_frames
 ):
-    async with playing(tmp_path, path, files(b_frames)) as harness:
+    async with playing(tmp_path, path, files(b_frames)) as (harness, _):
         await harness.stop()
         await harness.start()
         await eventually(lambda: len(harness.frames) > 10)
@@ -65,8 +65,23 @@ async def test_a_recording_on_a_web_server_gives_each_frame_once_through_a_resta
     assert "secret" not in repr(store.records.of(BookmarkRecord)[STREAM])
 
 
+async def test_a_file_that_was_cut_off_goes_on_with_the_frame_that_was_cut(tmp_path):
+    status, headers, whole = files(2)["/a.ts"]
+    cut = {"/a.ts": (status, headers, whole[: len(whole) * 9 // 10])}
+    async with playing(tmp_path, "a.ts", cut) as (harness, server):
+        server.files = files(2)
+        assert await played_to_the_end(harness) == list(range(FRAMES))
+
+
+async def test_a_segment_that_fails_is_tried_again_and_then_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
+    async with playing(tmp_path, "a.m3u8", files(0) | {"/0.ts": (410, {})}) as (harness, server):
+        assert await played_to_the_end(harness) == list(range(FRAMES // 2, FRAMES))
+    assert server.asked.count("/0.ts") == 3
+
+
 async def test_a_recording_whose_bookmark_went_with_its_stream_plays_from_the_start(tmp_path):
-    async with playing(tmp_path, "a.ts", files(0)) as harness:
+    async with playing(tmp_path, "a.ts", files(0)) as (harness, _):
         await played_to_the_end(harness)
         store = Store(harness.control)
 

@@ -66,6 +66,8 @@ class PlayedMark(Value):
     """Of a segment, or of a file's version."""
     packets: int | None = None
     """How many of its packets may have been played. None stands for all."""
+    tries: int = 0
+    """How many connections in a row have asked for this segment, and played nothing of it."""
 
     @classmethod
     def of(cls, *place: object) -> Self:

@@ -171,7 +171,7 @@ async def connect_once(
     on_connect: Callable[[ReaderConnection], None] = lambda _: None,
     on_held: Callable[[ReaderHeartbeat], None] | None = None,
 ) -> AsyncGenerator[ReaderReport, None]:
-    """The reports of one connection. The last is always a failure. If it is cancelled, `on_held` gets the rest."""
+    """One connection's reports. The last is a failure. If it is cancelled or silent, `on_held` gets the rest."""
     advice = "restart the camera" if config.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
     try:
@@ -193,6 +193,8 @@ async def connect_once(
                     yield silent
                     report = await _receive(connection, _START_S / 2)  # It may only be slow to start.
                 has_reported = True
+            if report is None and on_held:
+                await connection.finish(on_held)
             yield report or silent
     except (EOFError, OSError):
         yield _DIED
@@ -276,7 +278,8 @@ class Camera:
         config = self._config.model_copy(update=known)
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
-        on_held = self._take if config.options.motion or (config.options.source or "").startswith("http") else None
+        may_resume = (config.options.source or "").startswith("http")
+        on_held = self._take if config.options.motion or may_resume else None
         async with contextlib.aclosing(connect_once(self._launcher, config, on_connect, on_held)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):

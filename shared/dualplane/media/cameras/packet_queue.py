@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,8 +60,6 @@ class PacketQueue:
         """Samples whose packets have gone into the decoder, and for which no frame has come out yet."""
         self._shown_keys = 0
         """Keyframes in the decoder that were shown before, and must not pass for a frozen camera's repeats."""
-        self._played_stamps: set[int] = set()
-        """Of frames in the decoder that an earlier connection has played."""
         self._has_key = self._skips_to_keys = self._is_catching_up = False
         self._started_s = self._checked_s = -math.inf
         self._packets = 0
@@ -69,13 +67,11 @@ class PacketQueue:
         self._group_s, self._group_packets = math.inf, 0
         """Both of the last whole group."""
 
-    def lead_in(self, packets: Iterable[VideoPacket]) -> None:
-        """Decodes packets, from a keyframe on, only for the sake of those that follow."""
-        for packet in packets:
-            self._has_key = True
-            if packet.pts is not None:
-                self._played_stamps.add(packet.pts)
-            self._played_stamps.difference_update(each.stamp for each in self._decoder.decode(packet))
+    def lead_in(self, packets: Sequence[VideoPacket], now_s: float) -> None:
+        """Brings the decoder to where an earlier connection left it, with the frames that had not come out yet."""
+        self._has_key |= bool(packets)
+        waiting = len(packets) - sum(len(self._decoder.decode(each)) for each in packets)
+        self._owed += sum(self._sampler.keeps(now_s) for _ in range(min(waiting, self._decoder.lag)))
 
     def add(self, packet: VideoPacket, now_s: float) -> Iterator[ArrivedFrame]:
         self._has_key = self._has_key or packet.is_keyframe
@@ -106,7 +102,7 @@ class PacketQueue:
     def drain(self, now_s: float) -> Iterator[ArrivedFrame]:
         """As `finish`, and then the frames that B-frames or threads keep in the decoder. No packet may follow."""
         yield from self.finish()
-        for number, capture in enumerate(self._unplayed(self._decoder.drain())[: self._owed] if self._owed else ()):
+        for number, capture in enumerate(self._decoder.drain()[: self._owed] if self._owed else ()):
             yield ArrivedFrame(capture, now_s + number * _DRAIN_STEP_S, is_sampled=True)
 
     @property
@@ -166,14 +162,8 @@ class PacketQueue:
 
     def _drop_held(self) -> None:
         self._held.clear()
-        self._played_stamps.clear()
         self._held_bytes = self._shown_keys = 0
         self._decoder.restart()
-
-    def _unplayed(self, captures: list[CapturedFrame]) -> list[CapturedFrame]:
-        unplayed = [each for each in captures if each.stamp not in self._played_stamps]
-        self._played_stamps.difference_update(each.stamp for each in captures)
-        return unplayed
 
     def _decode_held(self, most_moving: float) -> Iterator[ArrivedFrame]:
         """Stops after so many packets from a time at which something moved."""
@@ -182,7 +172,7 @@ class PacketQueue:
             self._held_bytes -= held.packet.size
             self._owed = min(self._owed + held.is_sampled, _MOST_OWED)
             self._shown_keys += held.was_shown
-            for capture in self._unplayed(self._decoder.decode(held.packet)):
+            for capture in self._decoder.decode(held.packet):
                 is_repeat, is_sampled = capture.is_key and self._shown_keys > 0, self._owed > 0
                 self._shown_keys -= is_repeat
                 self._owed -= is_sampled

@@ -81,7 +81,7 @@ class _CameraReader:
         self._frozen: str | None = None
         self._pacer = Pacer()
         self._played: PlayedMark | None = None
-        """Exactly, unlike the marks that a source yields. It is told when the connection ends."""
+        """How far it has come in a file or a segment, to the packet. It is reported when the connection ends."""
         self._lag = LagDetector()
         self._is_behind = False
         self._told: tuple[object, ...] = ()
@@ -153,7 +153,7 @@ class _CameraReader:
         if isinstance(item, PlayPosition):
             self._played = item.mark
             if self._packets:
-                self._packets.lead_in(item.lead_in)
+                self._packets.lead_in(item.lead_in, now_s)
             return ()
         if isinstance(item, CapturedFrame):
             is_sampled = item.format == SNAPSHOTS or self._sampler.keeps(now_s)
@@ -223,10 +223,17 @@ class _CameraReader:
         self._connection.sendall(b"".join(map(messages.length_prefixed, reports)))
         self._sent_s = time.monotonic()
 
+    def _last_frames(self) -> Iterable[ArrivedFrame]:
+        if not self._packets:
+            return ()
+        if self._played and self._played.packets:  # The next connection gives those in the decoder, in their order.
+            return self._packets.finish()
+        return self._packets.drain(time.monotonic())
+
     def _fail(self, fault: CameraFault) -> NoReturn:
         with self._lock:
             with contextlib.suppress(Exception):  # The fault that is told is the first.
-                self._handle_all(self._packets.drain(time.monotonic()) if self._packets else ())
+                self._handle_all(self._last_frames())
             with contextlib.suppress(OSError):
                 if self._played:
                     self._send(ReaderProgress(cpu_s=time.process_time(), played=self._played))

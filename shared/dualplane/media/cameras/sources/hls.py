@@ -13,7 +13,7 @@ from dualplane.media.cameras import capture
 from dualplane.media.cameras.capture import CameraFault
 from dualplane.media.cameras.decoder import PlayPosition, SourceItem
 from dualplane.media.cameras.sources.demuxing import BRIEF_ANALYSIS, NO_ANALYSIS, SIGNATURE_BYTES, demux, video_format
-from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraBusy, CameraClient
+from dualplane.media.cameras.sources.http_client import PASSING_ERRORS, RETRY_FOR_S, CameraClient
 from dualplane.media.cameras.sources.pacing import Pacer
 from dualplane.media.cameras.sources.playlist import HlsSegment, Playlist, Resource, parse_playlist
 from dualplane.media.cameras.sources.resuming import unplayed
@@ -25,6 +25,7 @@ _PATIENCE_SEGMENTS = 2.5
 _MOST_PLAYLIST_BYTES = 8 * 2**20
 _MOST_SEGMENT_BYTES = 128 * 2**20
 _MOST_UNREADABLE = 3
+_MOST_TRIES = 3
 _AES_BYTES = 16
 
 
@@ -78,13 +79,12 @@ class HlsReader:
             yield from self._reload()
 
     def _play(self, segment: HlsSegment) -> Iterator[SourceItem]:
-        items = () if segment.is_gap else self._packets(segment)
-        try:
-            yield from unplayed(items, segment.mark, self._played, is_live=not self._playlist.has_ended)
-        except CameraFault as fault:
-            if not isinstance(fault, CameraBusy):  # A segment that always fails is tried only once.
-                yield PlayPosition(segment.mark)
-            raise
+        """One that keeps failing is left out, or it would hold up all that follow."""
+        whole = segment.mark
+        played = self._played if self._played and self._played.digest == whole.digest else whole.after(0)
+        if not segment.is_gap and played.tries < _MOST_TRIES:
+            yield PlayPosition(played.model_copy(update={"tries": played.tries + 1}))
+            yield from unplayed(self._packets(segment), whole, played, is_live=not self._playlist.has_ended)
 
     def _reload(self) -> Iterator[None]:
         data, self._url = yield from self._fetch(self._url, None, _MOST_PLAYLIST_BYTES)

@@ -121,6 +121,8 @@ def _video(
     try:
         with contextlib.suppress(av.FFmpegError):
             for item in demuxing.demux_stream(file, found, f"HTTP ({found.name})"):
+                if is_file and file.error:  # This packet may be cut off. The next connection gets it whole.
+                    break
                 packets += isinstance(item, av.Packet) and not item.is_corrupt
                 yield item
     except CameraFault:

@@ -66,7 +66,7 @@ class PlayoutClock:
         return self._due_s
 
     def resume_at(self, now_s: float) -> None:
-        """The time until then is not made up."""
+        """After a delay that is not the source's. Otherwise the packets that are overdue would all come at once."""
         self._due_s = max(self._due_s, now_s)
 
 
@@ -112,7 +112,7 @@ class Pacer:
                 self._late_s = time.monotonic() - due_s
                 time.sleep(max(-self._late_s, 0))
             yield item
-            if isinstance(item, PlayPosition) and item.lead_in:  # Which took a while to decode.
+            if isinstance(item, PlayPosition) and item.lead_in:  # Decoding it may have taken seconds.
                 with self._changed:
                     self._clock.resume_at(time.monotonic())
 

@@ -68,12 +68,11 @@ class Playlist:
 
     def first_number(self, played: PlayedMark | None) -> int:
         """Where a new connection starts: at the newest segment of a live stream, and never at one that was played."""
-        unfinished = [
-            each.number + (played.packets is None)
-            for each in self.segments
-            if played and each.mark.digest == played.digest
-        ]
-        return max([self.segments[0 if self.has_ended else -1].number, *unfinished])
+        first = self.segments[0 if self.has_ended else -1].number
+        for each in self.segments:
+            if played and played.digest == each.mark.digest:
+                return max(first, each.number + 1 if played.packets is None else each.number)
+        return first
 
 
 def is_playlist(head: bytes) -> bool:
