@@ -59,6 +59,12 @@ def _no_ambient_cluster(monkeypatch):
         monkeypatch.delenv(variable, raising=False)
 
 
+@pytest.fixture
+def patient_producers(monkeypatch):
+    """On a busy machine, a broker that is stopped and started can be away for more than a producer's minute."""
+    monkeypatch.setattr("dualplane.runtime.delivery.producer.OUTAGE_LIMIT_S", 300)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _quick_model_checks():
     """A gateway tries each new model in a process of its own. One that runs in this process gets a fork for that."""

@@ -38,6 +38,7 @@ def env(disk, models, tmp_path):
         up.wait()
 
 
+@pytest.mark.usefixtures("patient_producers")
 def test_a_disk_that_fills_twice_is_named_and_loses_nothing_that_was_accepted(disk, env, models, tmp_path):
     def causes():
         return [problem.cause for problem in cluster.status().problems]

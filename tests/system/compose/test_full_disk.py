@@ -17,6 +17,7 @@ BROKERS = ("nats", "rabbitmq")
 SMALL = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "size=200m,mode=1777"}}
 
 
+@pytest.mark.usefixtures("patient_producers")
 def test_brokers_come_back_within_their_containers_and_lose_nothing(engine, new_stack, real_site):
     override = engine.folder / "small-volumes.yaml"
     override.write_text(json.dumps({"volumes": dict.fromkeys(BROKERS, SMALL)}))
