@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -34,6 +35,18 @@ def files(b_frames):
     }
 
 
+class FailingOnce(dict):
+    """The second segment is refused the first time."""
+
+    has_failed = False
+
+    def get(self, path):
+        if path == "/1.ts" and not self.has_failed:
+            self.has_failed = True
+            return 410, {}
+        return super().get(path)
+
+
 @contextlib.asynccontextmanager
 async def playing(folder, path, served):
     with HttpCamera() as server:
@@ -47,6 +60,10 @@ async def playing(folder, path, served):
 
 async def played_to_the_end(harness):
     await eventually(lambda: "has ended" in (harness.frames[-1].origin.reason or ""))
+    return numbers_shown(harness)
+
+
+def numbers_shown(harness):
     images = [decode_image(frame.image) for frame in harness.frames if frame.image]
     return [round(int((each[9, :, 0] > 128).argmax()) / 4) for each in images]
 
@@ -71,6 +88,32 @@ async def test_a_file_that_was_cut_off_goes_on_with_the_frame_that_was_cut(tmp_p
     async with playing(tmp_path, "a.ts", cut) as (harness, server):
         server.files = files(2)
         assert await played_to_the_end(harness) == list(range(FRAMES))
+
+
+@pytest.mark.parametrize(("cut_at", "b_frames"), [(15, 0), (30, 2)], ids=["between keyframes", "b-frames"])
+async def test_a_playlist_that_broke_off_between_segments_loses_no_frame(tmp_path, monkeypatch, cut_at, b_frames):
+    monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
+    video = in_container(encode_clip(map(picture, range(FRAMES)), gop=30, b_frames=b_frames), "mpegts")
+    at = [start.start() for start in re.finditer(b"\x47\x41\x00", video) if start.start() % 188 == 0][cut_at]
+    tables = video[: 3 * 188]
+    with HttpCamera() as server:
+        server.files = FailingOnce({"/a.m3u8": PLAYLIST, "/0.ts": video[:at], "/1.ts": tables + video[at:]})
+        async with contextlib.aclosing(IngestHarness(tmp_path)) as harness:
+            await harness.set(source=server.url("a.m3u8"), delivery="lossless")
+            await harness.start()
+            await harness.more(1)
+            assert await played_to_the_end(harness) == list(range(FRAMES))
+    assert server.asked.count("/1.ts") == 2
+
+
+async def test_a_file_that_is_sent_in_chunks_is_played_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera._FIRST_PAUSE_S", 0.05)
+    *_, whole = files(2)["/a.ts"]
+    chunked = 200, {"Transfer-Encoding": "chunked"}, b"%x\r\n%s\r\n0\r\n\r\n" % (len(whole), whole)
+    async with playing(tmp_path, "a.ts", {"/a.ts": chunked}) as (harness, server):
+        await eventually(lambda: len(server.asked) > 2)
+        await harness.stop()
+    assert numbers_shown(harness) == list(range(FRAMES))
 
 
 async def test_a_segment_that_fails_is_tried_again_and_then_left_out(tmp_path, monkeypatch):

@@ -73,6 +73,10 @@ class PlayedMark(Value):
     def of(cls, *place: object) -> Self:
         return cls(digest=hashlib.sha256(repr(place).encode()).hexdigest())
 
+    def resumed(self, played: Self | None) -> Self:
+        """Where to go on in this segment or file: at `played` if that lies in it, and otherwise at its start."""
+        return played if played and played.digest == self.digest else self.after(0)
+
     def after(self, packets: int) -> Self:
         return self.model_copy(update={"packets": packets})
 

@@ -48,7 +48,7 @@ class PlayPosition(NamedTuple):
 
     mark: PlayedMark
     lead_in: Sequence[VideoPacket] = ()
-    """Those since the last keyframe. They were played before, and the next ones are built from them."""
+    """The last ones before it, from a keyframe on. They were played before, and the next ones are built from them."""
 
 
 def open_hardware(device: str, software: av.VideoCodecContext) -> av.VideoCodecContext | None:

@@ -226,8 +226,8 @@ class _CameraReader:
     def _last_frames(self) -> Iterable[ArrivedFrame]:
         if not self._packets:
             return ()
-        if self._played and self._played.packets:  # The next connection gives those in the decoder, in their order.
-            return self._packets.finish()
+        if self._played and self._played.packets is not None:
+            return self._packets.finish()  # The next connection gives those in the decoder, in their order.
         return self._packets.drain(time.monotonic())
 
     def _fail(self, fault: CameraFault) -> NoReturn:

@@ -26,6 +26,8 @@ _MOST_PLAYLIST_BYTES = 8 * 2**20
 _MOST_SEGMENT_BYTES = 128 * 2**20
 _MOST_UNREADABLE = 3
 _MOST_TRIES = 3
+_LEAD_IN_S = 20.0
+"""How far back a keyframe is looked for."""
 _AES_BYTES = 16
 
 
@@ -80,11 +82,20 @@ class HlsReader:
 
     def _play(self, segment: HlsSegment) -> Iterator[SourceItem]:
         """One that keeps failing is left out, or it would hold up all that follow."""
-        whole = segment.mark
-        played = self._played if self._played and self._played.digest == whole.digest else whole.after(0)
-        if not segment.is_gap and played.tries < _MOST_TRIES:
-            yield PlayPosition(played.model_copy(update={"tries": played.tries + 1}))
-            yield from unplayed(self._packets(segment), whole, played, is_live=not self._playlist.has_ended)
+        whole, has_ended = segment.mark, self._playlist.has_ended
+        start = whole.resumed(self._played)
+        if segment.is_gap or start.tries >= _MOST_TRIES:
+            return
+        yield PlayPosition(start.model_copy(update={"tries": start.tries + 1}))
+        # The last try does without the earlier segments, in case it is one of those that hangs.
+        looks_back = has_ended and start == self._played and start.tries + 1 < _MOST_TRIES
+        earlier = self._packets_before(segment) if looks_back else ()
+        yield from unplayed(self._packets(segment), whole, start, earlier=earlier, is_live=not has_ended)
+
+    def _packets_before(self, segment: HlsSegment) -> Iterator[SourceItem]:
+        for each in self._playlist.before(segment, _LEAD_IN_S):
+            with contextlib.suppress(CameraFault, httpx.HTTPError):
+                yield from self._packets(each)
 
     def _reload(self) -> Iterator[None]:
         data, self._url = yield from self._fetch(self._url, None, _MOST_PLAYLIST_BYTES)

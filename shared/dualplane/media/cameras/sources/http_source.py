@@ -75,14 +75,7 @@ def _read_reply(
     if is_playlist(head):
         yield from HlsReader(client, reply.url, played).read(chunks, pacer)
     elif found := demuxing.video_format(head):
-        length = int(reply.headers.get("content-length", _ENDLESS_BYTES))
-        if length < _ENDLESS_BYTES:
-            end, chunks = _identify(reply.headers, length, chunks)
-            if end == played:
-                raise capture.has_ended()
-            yield from pacer.play(_once(_video(chunks, found, pacer, is_file=True), end, played), math.inf)
-        else:
-            yield from pacer.play(_video(chunks, found, pacer, is_file=False), 0.0)
+        yield from _read_video(reply.headers, chunks, found, pacer, played)
     elif head.lstrip().startswith((b"[", b"{")) and _LOGIN_ERROR.search(head):
         raise capture.login_refused(options)
     else:
@@ -90,15 +83,38 @@ def _read_reply(
     return False
 
 
-def _identify(headers: httpx.Headers, length: int, chunks: Iterator[bytes]) -> tuple[PlayedMark, Iterator[bytes]]:
-    """The mark of a file's end, and all its chunks. A file without a stated version is known by how it begins."""
-    if any(version := [headers.get(name) for name in ("etag", "last-modified")]):
-        return PlayedMark.of(length, *version), chunks
+def _read_video(
+    headers: httpx.Headers,
+    chunks: Iterator[bytes],
+    found: demuxing.VideoFormat,
+    pacer: Pacer,
+    played: PlayedMark | None,
+) -> Iterator[SourceItem]:
+    length = int(headers.get("content-length", _ENDLESS_BYTES))
+    is_file, end = length < _ENDLESS_BYTES, None
+    if is_file and any(version := [headers.get(name) for name in ("etag", "last-modified")]):
+        end = PlayedMark.of(length, *version)
+    elif is_file or "transfer-encoding" in headers:
+        start, chunks = _peek(chunks, _IDENTIFYING_BYTES)
+        end = PlayedMark.of(length, start)
+    if end and end == played:
+        raise capture.has_ended()
+    items = _video(chunks, found, pacer, is_file=is_file)
+    if is_file and end:
+        yield from pacer.play(_once(items, end, played), math.inf)
+    else:
+        yield from pacer.play(items)
+        if end:  # Its server ended it on purpose. If the next reply begins the same, it was a file.
+            yield PlayPosition(end)
+
+
+def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """The first bytes, and all the chunks."""
     start = b""
     for chunk in chunks:
-        if len(start := start + chunk) >= _IDENTIFYING_BYTES:
+        if len(start := start + chunk) >= size:
             break
-    return PlayedMark.of(length, start[:_IDENTIFYING_BYTES]), itertools.chain([start], chunks)
+    return start[:size], itertools.chain([start], chunks)
 
 
 def _once(items: Iterator[SourceItem], end: PlayedMark, played: PlayedMark | None) -> Iterator[SourceItem]:

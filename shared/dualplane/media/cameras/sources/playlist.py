@@ -74,6 +74,16 @@ class Playlist:
                 return max(first, each.number + 1 if played.packets is None else each.number)
         return first
 
+    def before(self, segment: HlsSegment, within_s: float) -> list[HlsSegment]:
+        """Those that end within so long of its start, oldest first."""
+        found: list[HlsSegment] = []
+        for each in reversed(self.segments[: self.segments.index(segment)]):
+            if within_s <= 0 or each.is_gap:
+                break
+            found.insert(0, each)
+            within_s -= each.duration_s
+        return found
+
 
 def is_playlist(head: bytes) -> bool:
     return head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"#EXTM3U")

@@ -4,6 +4,7 @@ A `PlayedMark` is yielded ahead of its packets and saved at once, so that a cras
 `PlayPosition` on, the reader counts packets itself, and reports the exact mark when its connection ends.
 """
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 
 import av
@@ -12,18 +13,27 @@ from dualplane.media.cameras.decoder import PlayPosition, SourceItem, VideoPacke
 from dualplane.schemas.records.bookmarks import PlayedMark
 
 _PACKETS_PER_MARK = 25
+_LEAST_LEAD_IN = 5
+"""A decoder that reorders frames still holds those of the last few packets."""
 _MOST_LEAD_IN_BYTES = 32 * 2**20
 
 
 def unplayed(
-    items: Iterable[SourceItem], whole: PlayedMark, played: PlayedMark | None, *, is_live: bool = False
+    items: Iterable[SourceItem],
+    whole: PlayedMark,
+    played: PlayedMark | None,
+    *,
+    earlier: Iterable[SourceItem] = (),
+    is_live: bool = False,
 ) -> Iterator[SourceItem]:
-    """A live segment has only one mark, since each is a write to the store, for as long as the camera runs."""
-    if played == whole:
+    """`earlier` came before `items`, and may hold the keyframe that they need.
+
+    A live segment has only one mark, since each is a write to the store, for as long as the camera runs.
+    """
+    if (start := whole.resumed(played).packets) is None:
         return
     rest, packets = iter(items), 0
-    start = (played.packets or 0) if played and played.digest == whole.digest else 0
-    lead_in = (yield from _pass_over(rest, start)) if start else []
+    lead_in = yield from _pass_over(itertools.chain(earlier, _first_packets(rest, start)))
     for item in rest:
         if isinstance(item, av.Packet):
             if not packets:
@@ -36,20 +46,31 @@ def unplayed(
         yield item
 
 
-def _pass_over(items: Iterator[SourceItem], packets: int) -> Generator[SourceItem, None, list[VideoPacket]]:
-    """Yields only a sign of life for each of so many packets. Returns those from the last keyframe on."""
-    group: list[VideoPacket] = []
-    group_bytes = 0
+def _first_packets(items: Iterator[SourceItem], count: int) -> Iterator[SourceItem]:
+    """With whatever lies between them."""
+    if count:
+        for item in items:
+            yield item
+            count -= isinstance(item, av.Packet)
+            if not count:
+                return
+
+
+def _pass_over(items: Iterable[SourceItem]) -> Generator[SourceItem, None, list[VideoPacket]]:
+    """Yields only a sign of life for each packet. Returns the last ones, from a keyframe on."""
+    kept: list[VideoPacket] = []
+    kept_bytes = 0
     for item in items:
         if not isinstance(item, av.Packet):
             yield item
             continue
-        if item.is_keyframe or group_bytes > _MOST_LEAD_IN_BYTES:
-            group, group_bytes = [], 0
-        if item.is_keyframe or group:
-            group.append(item)
-            group_bytes += item.size
+        if kept_bytes > _MOST_LEAD_IN_BYTES:
+            kept, kept_bytes = [], 0
+        if item.is_keyframe or kept:
+            kept.append(item)
+            kept_bytes += item.size
+        if len(kept) > _LEAST_LEAD_IN and kept[-_LEAST_LEAD_IN].is_keyframe:
+            kept = kept[-_LEAST_LEAD_IN:]
+            kept_bytes = sum(each.size for each in kept)
         yield None
-        if not (packets := packets - 1):
-            break
-    return group
+    return kept

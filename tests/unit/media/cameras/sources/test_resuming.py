@@ -19,6 +19,7 @@ def numbers(items):
         (None, [], 0),
         (PlayedMark.of("another file").after(30), [], 0),
         (FILE.after(3), [], 3),
+        (FILE.after(26), list(range(5, 26)), 26),
         (FILE.after(30), [25, 26, 27, 28, 29], 30),
     ],
 )
