@@ -15,6 +15,7 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from typing import BinaryIO, NamedTuple, cast
 
 from dualplane.inference.sessions.memory import release_unused_memory
+from dualplane.media.environment import ONE_THREAD
 from dualplane.media.errors import BadFrame
 from dualplane.media.images.codec import Box, DecodedImage, PixelBudget, Size, decode_scaled, thumbnail_of
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -28,7 +29,6 @@ _START_TIMEOUT_S = 60.0
 _RELEASE_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
 _REDUCED_PX = 640
 _LENGTH_BYTES = 8
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 class DecodeRequest(NamedTuple):
@@ -108,7 +108,7 @@ class DecodingProcess:
         command = sys.executable, "-P", "-m", "dualplane.inference.decoding_main"
         try:
             child = self._child = self._child or await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ONE_THREAD
+                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | ONE_THREAD
             )
         except OSError as error:
             reason = f"no decoder could start ({error.strerror}); check the worker's memory"

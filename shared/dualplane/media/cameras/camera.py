@@ -25,6 +25,7 @@ from dualplane.media.cameras.messages import (
     ReaderSizing,
     ReaderStills,
 )
+from dualplane.media.environment import ONE_THREAD
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import decode
 from dualplane.schemas.errors import cause_and_fix
@@ -35,7 +36,7 @@ from dualplane.schemas.wire.frames import Origin
 _STOP_TIMEOUT_S = 2.0
 _LAST_REPORTS_S = 2.0
 # Threads would not survive the fork. The allocator's arenas would only waste memory.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+_ENVIRONMENT = ONE_THREAD | {"MALLOC_ARENA_MAX": "1"}
 SILENT_S = 6.5
 _START_S = 30.0
 _FIRST_PAUSE_S = 0.5
@@ -279,7 +280,7 @@ class Camera:
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
         may_resume = (config.options.source or "").startswith("http")
-        on_held = self._take if config.options.motion or may_resume else None
+        on_held = self._apply_report if config.options.motion or may_resume else None
         async with contextlib.aclosing(connect_once(self._launcher, config, on_connect, on_held)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):
@@ -294,7 +295,7 @@ class Camera:
                 self._worked_with = config.options if isinstance(report, ReaderFrame) else self._worked_with
                 if isinstance(report, ReaderLag):
                     self.is_behind = report.is_behind
-                self._take(report)
+                self._apply_report(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()
                 elif time.monotonic() - moving_s > _FROZEN_RECONNECT_S:
@@ -305,7 +306,7 @@ class Camera:
         if self._sizing and self._sizing != config.sizing:
             reader.resize(self._sizing)
 
-    def _take(self, report: ReaderHeartbeat) -> None:
+    def _apply_report(self, report: ReaderHeartbeat) -> None:
         if isinstance(report, ReaderFrame):
             self._add_frame(report)
         elif isinstance(report, ReaderStills):

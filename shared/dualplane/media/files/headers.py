@@ -11,12 +11,12 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from pathlib import Path
 
+from dualplane.media.environment import ONE_THREAD
 from dualplane.schemas.control.jobs import VideoFacts
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import MIB
 
 _COMMAND = sys.executable, "-P", "-m", __name__
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _LEAST_S = 30
 _SLOWEST_BYTES_PER_S = 20 * MIB
 """A file that states no length is read to its end."""
@@ -59,7 +59,7 @@ class HeaderReader:
 async def _start() -> Process:
     try:
         return await asyncio.create_subprocess_exec(
-            *_COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ONE_THREAD
+            *_COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | ONE_THREAD
         )
     except OSError as error:
         raise Unavailable(f"no video reader could start ({error.strerror}); check the gateway's memory") from None
