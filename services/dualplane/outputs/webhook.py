@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 import httpx
 
 from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, OutputMessage, SendFailed, describe_failure
+from dualplane.runtime.http.client import CONNECTION_LIMITS
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.limits import KIB
 from dualplane.schemas.site.outputs import OutputSpec, signing_key
@@ -70,7 +71,7 @@ class WebhookSink:
             login = f"{endpoint.username}:{endpoint.password or ''}".encode()
             self._headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         # Not a client, which would log each URL, keep cookies and read proxies from the environment.
-        self._transport = httpx.AsyncHTTPTransport(verify=tls)
+        self._transport = httpx.AsyncHTTPTransport(verify=tls, limits=CONNECTION_LIMITS)
 
     async def run(self) -> None:
         async with self._transport:

@@ -1,1 +1,1 @@
-"""The HTTP server that services share, with its deadlines and bounds."""
+"""The HTTP server that services share, and the deadlines and bounds of servers and clients."""

@@ -9,6 +9,7 @@ import httpx
 
 from dualplane.runtime.data.plane import Missing, QueueContents, QueueDepth
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S
+from dualplane.runtime.http.client import CONNECTION_LIMITS
 from dualplane.runtime.net.addresses import without_credentials
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.wire.queues import Queue
@@ -19,26 +20,30 @@ class ManagementApi:
 
     def __init__(self, urls: str, login: tuple[str, str], tls: ssl.SSLContext | None) -> None:
         self._urls = [url.strip().rstrip("/") for url in urls.split(",")]
-        self._http = httpx.AsyncClient(auth=login, timeout=CALL_TIMEOUT_S, verify=tls or True, trust_env=False)
+        self._http = httpx.AsyncClient(
+            auth=login, timeout=CALL_TIMEOUT_S, limits=CONNECTION_LIMITS, verify=tls or True, trust_env=False
+        )
 
     async def call(
         self, method: str, *path: str, body: Mapping[str, object] | None = None, statistics: bool = False
     ) -> Any:
         route = "/".join(quote(word, safe="") for word in path)
         where = f"RabbitMQ's management API at {without_credentials(','.join(self._urls))}"
-        for _ in self._urls:
+        for url in self._urls:
             try:
                 response = await self._http.request(
                     method,
-                    f"{self._urls[0]}/api/{route}",
+                    f"{url}/api/{route}",
                     json=body,
                     params={"disable_stats": "true"} if method == "GET" and not statistics else None,
                 )
                 break
-            except (httpx.HTTPError, httpx.InvalidURL):
-                self._urls.append(self._urls.pop(0))
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                failure = type(error).__name__  # Its words may quote the URL.
+                # A new list, since other calls are going through the old one.
+                self._urls = [*(other for other in self._urls if other != url), url]
         else:
-            raise Unavailable(f"cannot reach {where}; check that it runs, and DUALPLANE_AMQP_ADMIN_URL")
+            raise Unavailable(f"cannot reach {where} ({failure}); check that it runs, and DUALPLANE_AMQP_ADMIN_URL")
         if response.status_code == httpx.codes.NOT_FOUND:
             raise Missing(f"RabbitMQ has no {'/'.join(path)}")
         if response.status_code == httpx.codes.UNAUTHORIZED:
