@@ -10,6 +10,7 @@ from pika.exceptions import ChannelClosedByBroker, ConnectionClosedByBroker
 
 from dualplane.runtime.data.plane import Permission
 from dualplane.runtime.data.rabbit import layout
+from dualplane.runtime.http.client import CONNECTION_LIMITS
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import (
@@ -44,7 +45,9 @@ async def user(data):
 def api(brokers):
     login = urlsplit(brokers.amqp_url)
     auth = (login.username, login.password)
-    with httpx.Client(base_url=f"{brokers.amqp_admin_url}/api/", auth=auth, trust_env=False, timeout=60) as client:
+    with httpx.Client(
+        base_url=f"{brokers.amqp_admin_url}/api/", auth=auth, limits=CONNECTION_LIMITS, trust_env=False, timeout=60
+    ) as client:
         yield client
 
 

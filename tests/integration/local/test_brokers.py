@@ -14,6 +14,7 @@ import pytest
 
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.nats_server import NatsServer
+from dualplane.runtime.http.client import CONNECTION_LIMITS
 from dualplane.schemas.errors import Unavailable
 
 pytestmark = pytest.mark.brokers
@@ -45,7 +46,9 @@ def processes_in(folder):
 def admin_api(brokers):
     url = urlsplit(brokers.amqp_url)
     login = (url.username, url.password)
-    return httpx.Client(base_url=f"{brokers.amqp_admin_url}/api", auth=login, trust_env=False, timeout=30)
+    return httpx.Client(
+        base_url=f"{brokers.amqp_admin_url}/api", auth=login, limits=CONNECTION_LIMITS, trust_env=False, timeout=30
+    )
 
 
 async def store(brokers, body):
