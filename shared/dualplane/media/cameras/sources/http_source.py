@@ -91,30 +91,47 @@ def _read_video(
     played: PlayedMark | None,
 ) -> Iterator[SourceItem]:
     length = int(headers.get("content-length", _ENDLESS_BYTES))
-    is_file, end = length < _ENDLESS_BYTES, None
-    if is_file and any(version := [headers.get(name) for name in ("etag", "last-modified")]):
-        end = PlayedMark.of(length, *version)
-    elif is_file or "transfer-encoding" in headers:
-        start, chunks = _peek(chunks, _IDENTIFYING_BYTES)
-        end = PlayedMark.of(length, start)
-    if end and end == played:
-        raise capture.has_ended()
-    items = _video(chunks, found, pacer, is_file=is_file)
-    if is_file and end:
-        yield from pacer.play(_once(items, end, played), math.inf)
+    if length < _ENDLESS_BYTES:
+        if any(version := [headers.get(name) for name in ("etag", "last-modified")]):
+            end = PlayedMark.of(length, *version)
+        else:
+            start, chunks = yield from _peek(chunks)
+            end = PlayedMark.of(length, start)
+        if end == played:
+            raise capture.has_ended()
+        yield from pacer.play(_once(_video(chunks, found, pacer, is_file=True), end, played), math.inf)
+    elif "transfer-encoding" in headers:
+        yield from _read_chunked(chunks, found, pacer, played)
     else:
-        yield from pacer.play(items)
-        if end:  # Its server ended it on purpose. If the next reply begins the same, it was a file.
-            yield PlayPosition(end)
+        yield from pacer.play(_video(chunks, found, pacer, is_file=False))
 
 
-def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """The first bytes, and all the chunks."""
+def _read_chunked(
+    chunks: Iterator[bytes], found: demuxing.VideoFormat, pacer: Pacer, played: PlayedMark | None
+) -> Iterator[SourceItem]:
+    """As a live camera. If its server ends it on purpose, and the next reply begins the same, it was a file."""
+    if played:  # Only then, since it holds up a camera with a low bit rate for seconds.
+        peeked, chunks = yield from _peek(chunks)
+        if PlayedMark.of(_ENDLESS_BYTES, peeked) == played:
+            raise capture.has_ended()
+    start = bytearray()
+
+    def keep_start(chunk: bytes) -> bytes:
+        start.extend(chunk[: _IDENTIFYING_BYTES - len(start)])
+        return chunk
+
+    yield from pacer.play(_video(map(keep_start, chunks), found, pacer, is_file=False))
+    yield PlayPosition(PlayedMark.of(_ENDLESS_BYTES, bytes(start)))
+
+
+def _peek(chunks: Iterator[bytes]) -> Generator[None, None, tuple[bytes, Iterator[bytes]]]:
+    """Returns the bytes by which a file is known, and all the chunks. Yields signs of life meanwhile."""
     start = b""
     for chunk in chunks:
-        if len(start := start + chunk) >= size:
+        if len(start := start + chunk) >= _IDENTIFYING_BYTES:
             break
-    return start[:size], itertools.chain([start], chunks)
+        yield None
+    return start[:_IDENTIFYING_BYTES], itertools.chain([start], chunks)
 
 
 def _once(items: Iterator[SourceItem], end: PlayedMark, played: PlayedMark | None) -> Iterator[SourceItem]:
