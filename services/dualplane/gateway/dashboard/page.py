@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+from collections.abc import Iterator
 from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -32,7 +34,7 @@ class PageFile(NamedTuple):
 def page_files() -> dict[str, PageFile]:
     """By path."""
     files = {}
-    for file in resources.files(__package__).joinpath("static").iterdir():
+    for path, file in _files_in(resources.files(__package__).joinpath("static"), "/dashboard/static"):
         if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
             body = file.read_bytes()
             headers = {
@@ -42,5 +44,13 @@ def page_files() -> dict[str, PageFile]:
                 "Cache-Control": "no-cache",
                 "ETag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
             }
-            files["/" if file.name == "index.html" else f"/dashboard/{file.name}"] = PageFile(body, media_type, headers)
+            files["/" if file.name == "index.html" else path] = PageFile(body, media_type, headers)
     return files
+
+
+def _files_in(folder: Traversable, path: str) -> Iterator[tuple[str, Traversable]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _files_in(entry, f"{path}/{entry.name}")
+        else:
+            yield f"{path}/{entry.name}", entry

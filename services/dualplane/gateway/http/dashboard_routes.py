@@ -63,7 +63,7 @@ class WatchRequest(Value):
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-@router.api_route("/dashboard/{file}", methods=["GET", "HEAD"])
+@router.api_route("/dashboard/static/{file:path}", methods=["GET", "HEAD"])
 async def page_file(request: Request) -> Response:
     if (file := page_files().get(request.scope["path"])) is None:
         raise NotFound("the dashboard has no such file; load its page again")

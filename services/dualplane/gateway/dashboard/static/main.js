@@ -1,20 +1,20 @@
 // Logs in, and then shows each new status in every panel.
 
-import { Detail } from "./detail.js";
-import { byId, h, patch } from "./dom.js";
-import { Grid } from "./grid.js";
-import { judged } from "./health.js";
-import { jobsPanel } from "./jobs.js";
-import { logIn, logOut } from "./login.js";
-import { movesPanel } from "./moves.js";
-import { offerNewCamera } from "./new-camera.js";
-import { outcomesPanel } from "./outcomes.js";
-import { Polling } from "./polling.js";
-import { Previews } from "./previews.js";
-import { problemsPanel } from "./problems.js";
-import { summary } from "./summary.js";
-import { tenantsPanel } from "./tenants.js";
-import { workersPanel } from "./workers.js";
+import { Grid } from "./board/grid.js";
+import { jobsPanel } from "./board/jobs.js";
+import { movesPanel } from "./board/moves.js";
+import { outcomesPanel } from "./board/outcomes.js";
+import { problemsPanel } from "./board/problems.js";
+import { summary } from "./board/summary.js";
+import { tenantsPanel } from "./board/tenants.js";
+import { workersPanel } from "./board/workers.js";
+import { Detail } from "./camera/detail.js";
+import { offerNewCamera } from "./camera/new-camera.js";
+import { Previews } from "./camera/previews.js";
+import { byId, h, patch } from "./common/dom.js";
+import { judged } from "./common/health.js";
+import { logIn, logOut } from "./common/login.js";
+import { Polling } from "./common/polling.js";
 
 const session = await logIn();
 const previews = new Previews();

@@ -1,8 +1,8 @@
 // What is wrong, each with its fix.
 
-import { h } from "./dom.js";
-import { count, counted, sentence, shortName } from "./format.js";
-import { folded, heading, quiet, sinceText, state } from "./parts.js";
+import { h } from "../common/dom.js";
+import { count, counted, sentence, shortName } from "../common/format.js";
+import { folded, heading, quiet, sinceText, state } from "../common/parts.js";
 
 const SHOWN = 3;
 const STREAMS_SHOWN = 3;

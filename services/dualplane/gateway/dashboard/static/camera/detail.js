@@ -1,11 +1,11 @@
 // One camera up close, in a dialog.
 
-import { byId, h, patch } from "./dom.js";
+import { facts } from "../board/facts.js";
+import { byId, h, patch } from "../common/dom.js";
+import { shortName } from "../common/format.js";
+import { EDIT_TIMEOUT_S, call, streamPath } from "../common/gateway.js";
+import { state } from "../common/parts.js";
 import { Drawing } from "./drawing.js";
-import { facts } from "./facts.js";
-import { shortName } from "./format.js";
-import { EDIT_TIMEOUT_S, call, streamPath } from "./gateway.js";
-import { state } from "./parts.js";
 import { Picture } from "./picture.js";
 import { settings } from "./settings.js";
 

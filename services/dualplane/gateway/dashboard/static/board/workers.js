@@ -1,9 +1,9 @@
 // Each worker with its load, devices, lanes and streams, and the button that drains or forgets it.
 
-import { h } from "./dom.js";
-import { counted, gibibytes, megabits, percent, sentence, shortName } from "./format.js";
-import { EDIT_TIMEOUT_S, call } from "./gateway.js";
-import { folded, heading, loadMeter, quiet, row, state } from "./parts.js";
+import { h } from "../common/dom.js";
+import { counted, gibibytes, megabits, percent, sentence, shortName } from "../common/format.js";
+import { EDIT_TIMEOUT_S, call } from "../common/gateway.js";
+import { folded, heading, loadMeter, quiet, row, state } from "../common/parts.js";
 
 const SHOWN = 6;
 const STREAMS_SHOWN = 6;

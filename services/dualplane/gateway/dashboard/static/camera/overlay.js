@@ -1,7 +1,7 @@
 // What is drawn over a frame: masks, zones, lines, boxes, outlines, key points and tracks' trails. Points run from 0 to 1.
 
-import { svg } from "./dom.js";
-import { percent } from "./format.js";
+import { svg } from "../common/dom.js";
+import { percent } from "../common/format.js";
 
 const COLOURS = 6;
 const TRAIL_POINTS = 12;

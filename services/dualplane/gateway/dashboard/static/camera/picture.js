@@ -1,8 +1,8 @@
 // One stream's newest frame with its overlay. A frame that is no longer new says how old it is.
 
-import { h, patch, svg } from "./dom.js";
-import { duration } from "./format.js";
-import { whyNoFrames } from "./health.js";
+import { h, patch, svg } from "../common/dom.js";
+import { duration } from "../common/format.js";
+import { whyNoFrames } from "../common/health.js";
 import { extendTrails, overlay } from "./overlay.js";
 
 const FRESH_S = 5;

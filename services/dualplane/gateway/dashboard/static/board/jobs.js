@@ -1,9 +1,9 @@
 // Jobs that have not ended, with their predicted ends.
 
-import { h } from "./dom.js";
-import { clock, counted, duration, sentence } from "./format.js";
-import { clusterNow } from "./gateway.js";
-import { folded, heading, meter, quiet, row, state } from "./parts.js";
+import { h } from "../common/dom.js";
+import { clock, counted, duration, sentence } from "../common/format.js";
+import { clusterNow } from "../common/gateway.js";
+import { folded, heading, meter, quiet, row, state } from "../common/parts.js";
 
 const SHOWN = 4;
 const KEPT = 100;

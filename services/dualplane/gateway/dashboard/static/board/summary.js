@@ -1,8 +1,8 @@
 // The cluster in four figures.
 
-import { h } from "./dom.js";
-import { count, percent, rate, shortName, sum } from "./format.js";
-import { latencyText } from "./parts.js";
+import { h } from "../common/dom.js";
+import { count, percent, rate, shortName, sum } from "../common/format.js";
+import { latencyText } from "../common/parts.js";
 
 export function summary(status, streams) {
   const well = streams.filter((stream) => stream.tone === "good").length;

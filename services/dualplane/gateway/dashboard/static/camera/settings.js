@@ -1,7 +1,7 @@
 // A camera's zones, and how it stands to the site file.
 
-import { h } from "./dom.js";
-import { quiet, row } from "./parts.js";
+import { h } from "../common/dom.js";
+import { quiet, row } from "../common/parts.js";
 
 /** `actions` has `draw()`, `erase(zone)` and `remove()`, and is null for a token that may change nothing. */
 export function settings(camera, actions) {

@@ -1,6 +1,6 @@
 // Tells the gateway which pictures are on screen, and hands them their frames. With none, the socket is closed.
 
-import { token } from "./gateway.js";
+import { token } from "../common/gateway.js";
 
 const MAX_WATCHED = 32;
 const MAX_LARGE = 4;

@@ -1,11 +1,11 @@
 // The figures of one stream, beside its picture.
 
-import { h } from "./dom.js";
+import { h } from "../common/dom.js";
+import { milliseconds, rate } from "../common/format.js";
+import { latencyMeter, latencyText, quiet, row, sinceText } from "../common/parts.js";
 import { notOk, placement, time } from "./explanation.js";
-import { milliseconds, rate } from "./format.js";
 import { moveItems } from "./moves.js";
 import { byStatus } from "./outcomes.js";
-import { latencyMeter, latencyText, quiet, row, sinceText } from "./parts.js";
 import { causeAndFix } from "./problems.js";
 
 /** `camera` and `explanation` are null until they have been fetched. */

@@ -1,9 +1,9 @@
 // Moves that are under way, and the latest that have ended.
 
-import { h } from "./dom.js";
-import { duration, shortName } from "./format.js";
-import { clusterNow } from "./gateway.js";
-import { folded, heading, quiet, row, state } from "./parts.js";
+import { h } from "../common/dom.js";
+import { duration, shortName } from "../common/format.js";
+import { clusterNow } from "../common/gateway.js";
+import { folded, heading, quiet, row, state } from "../common/parts.js";
 
 const SHOWN = 3;
 const KEPT = 30;

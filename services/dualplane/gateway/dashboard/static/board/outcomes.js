@@ -1,8 +1,8 @@
 // What became of the frames: by status, and those that were not ok by reason.
 
-import { h } from "./dom.js";
-import { count, sentence, sum } from "./format.js";
-import { heading, meter, quiet, row } from "./parts.js";
+import { h } from "../common/dom.js";
+import { count, sentence, sum } from "../common/format.js";
+import { heading, meter, quiet, row } from "../common/parts.js";
 
 const TONES = { ok: "good", still: "", late: "warn", dropped: "warn" };
 

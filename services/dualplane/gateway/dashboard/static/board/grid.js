@@ -1,8 +1,8 @@
 // The cameras, a page at a time. Only that page is in the DOM, and only its visible tiles get frames.
 
-import { byId, h, patch } from "./dom.js";
-import { count } from "./format.js";
-import { worstFirst } from "./health.js";
+import { byId, h, patch } from "../common/dom.js";
+import { count } from "../common/format.js";
+import { worstFirst } from "../common/health.js";
 import { Tile } from "./tile.js";
 
 const PAGE_TILES = 24;

@@ -1,7 +1,7 @@
 // The form that adds a camera.
 
-import { byId, h, onSubmit } from "./dom.js";
-import { call } from "./gateway.js";
+import { byId, h, onSubmit } from "../common/dom.js";
+import { call } from "../common/gateway.js";
 
 const TIMEOUT_S = 900; // A model from the catalog may have to be downloaded first.
 

@@ -1,10 +1,10 @@
 // Small pieces that several panels use.
 
+import { at } from "../camera/overlay.js";
 import { h, svg } from "./dom.js";
 import { count, duration, milliseconds, moment } from "./format.js";
 import { clusterNow } from "./gateway.js";
 import { isPastDeadline } from "./health.js";
-import { at } from "./overlay.js";
 
 export const state = (tone, word) => h("span", { class: `state ${tone}` }, word);
 

@@ -1,8 +1,8 @@
 // What each tenant uses of the workers, against its guarantee.
 
-import { h } from "./dom.js";
-import { counted, megabits, percent } from "./format.js";
-import { folded, heading, meter, quiet, row } from "./parts.js";
+import { h } from "../common/dom.js";
+import { counted, megabits, percent } from "../common/format.js";
+import { folded, heading, meter, quiet, row } from "../common/parts.js";
 
 const SHOWN = 6;
 

@@ -1,9 +1,9 @@
 // One camera in the grid.
 
-import { h, patch } from "./dom.js";
-import { rate, shortName } from "./format.js";
-import { latencyMeter, latencyText, row, sinceText, state } from "./parts.js";
-import { Picture } from "./picture.js";
+import { Picture } from "../camera/picture.js";
+import { h, patch } from "../common/dom.js";
+import { rate, shortName } from "../common/format.js";
+import { latencyMeter, latencyText, row, sinceText, state } from "../common/parts.js";
 
 export class Tile {
   #caption = h("div", { class: "caption" });

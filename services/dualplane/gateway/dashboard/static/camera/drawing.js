@@ -1,7 +1,7 @@
 // Draws a zone on a picture, by pointer or by keyboard.
 
-import { byId, onSubmit, patch, svg } from "./dom.js";
-import { EDIT_TIMEOUT_S, call, streamPath } from "./gateway.js";
+import { byId, onSubmit, patch, svg } from "../common/dom.js";
+import { EDIT_TIMEOUT_S, call, streamPath } from "../common/gateway.js";
 import { at, unitLayer } from "./overlay.js";
 
 const STEP = 0.025;

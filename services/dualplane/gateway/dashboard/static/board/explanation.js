@@ -1,8 +1,8 @@
 // What `dualplane explain` says of a stream. Each part is left out until the gateway has answered.
 
-import { h } from "./dom.js";
-import { count, milliseconds, sentence, sum } from "./format.js";
-import { meter, quiet, row } from "./parts.js";
+import { h } from "../common/dom.js";
+import { count, milliseconds, sentence, sum } from "../common/format.js";
+import { meter, quiet, row } from "../common/parts.js";
 
 const STAGES = {
   link_ms: "Broker and network",
