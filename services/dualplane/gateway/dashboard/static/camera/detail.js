@@ -19,7 +19,8 @@ export class Detail {
   #previews;
   #refresh;
 
-  constructor(session, previews, refresh) {
+  /** `closed` is called when the dialog has closed, whoever closed it. */
+  constructor(session, previews, refresh, closed = () => {}) {
     this.#session = session;
     this.#previews = previews;
     this.#refresh = refresh;
@@ -29,6 +30,7 @@ export class Detail {
       this.#shown = null;
       this.#drawing.stop();
       previews.only(null);
+      closed();
     });
   }
 
@@ -41,6 +43,15 @@ export class Detail {
     this.update(this.#streams);
     this.#dialog.showModal();
     if (this.#session.may_watch) this.#previews.only(picture);
+  }
+
+  close() {
+    this.#dialog.close();
+  }
+
+  /** That of the open camera, or undefined. Its `stream` is the camera's name. */
+  get picture() {
+    return this.#shown?.picture;
   }
 
   update(streams) {

@@ -1,4 +1,4 @@
-// What is drawn over a frame: masks, zones, lines, boxes, outlines, key points and tracks' trails. Points run from 0 to 1.
+// What the model found in a frame: boxes, outlines, key points and tracks' trails. Points run from 0 to 1.
 
 import { svg } from "../common/dom.js";
 import { percent } from "../common/format.js";
@@ -25,20 +25,12 @@ export function extendTrails(trails, preview) {
 }
 
 export function overlay(preview, trails) {
-  const zones = Object.entries(preview.zones);
-  const lines = Object.entries(preview.lines);
-  const masks = Object.entries(preview.masks);
   const trail = (each) => svg("polyline", { class: `trail ${colour(each)}`, points: trails.get(each.track_id) });
   return [
     unitLayer(
-      masks.map(([, mask]) => svg("polygon", { class: hidesAll(mask) ? "mask" : "mask partial", points: mask.points })),
-      zones.map(([, { points }]) => svg("polygon", { class: "zone", points })),
-      lines.map(([, { points }]) => svg("polyline", { class: "line", points })),
       preview.detections.filter((each) => trails.has(each.track_id)).map(trail),
       preview.detections.filter((each) => each.outline).map((each) => outline(each, preview)),
     ),
-    masks.map(([name, mask]) => maskName(name, mask)),
-    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points)),
     preview.detections.map((each, rank) => box(each, preview, rank < LABELS_SHOWN)),
     preview.classes.map((each) => svg("text", { x: 8, y: 18 }, `${each.label} ${percent(each.score)}`)),
   ];
@@ -47,23 +39,6 @@ export function overlay(preview, trails) {
 const edges = ({ box: [x1, y1, x2, y2] }, { width, height }) => [x1 / width, y1 / height, x2 / width, y2 / height];
 
 const colour = ({ label }) => `colour-${[...label].reduce((total, each) => total + each.codePointAt(0), 0) % COLOURS}`;
-
-const hidesAll = ({ only, labels }) => !only && !labels.length;
-
-/** In its middle, since the name at a corner could be taken for that of the area beside it. */
-function maskName(name, mask) {
-  const [x, y] = [0, 1].map((axis) => mask.points.reduce((sum, point) => sum + point[axis], 0) / mask.points.length);
-  const [across, anchor] = x > 0.85 ? [0.99, "end"] : x < 0.15 ? [0.01, "start"] : [x, "middle"];
-  const words = hidesAll(mask) ? name : `${name} (${mask.labels.join(", ") || mask.only})`;
-  return svg("text", { class: "mask-name", x: at(across), y: at(y), dy: 4, "text-anchor": anchor }, words);
-}
-
-function shapeName(name, points) {
-  const [x, y] = points.reduce((lowest, point) => (point[1] > lowest[1] ? point : lowest));
-  const toTheLeft = x > 0.7;
-  const place = { x: at(x), y: at(Math.max(y, 0.15)), dx: toTheLeft ? -6 : 6, dy: -6 };
-  return svg("text", { class: "shape-name", "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
-}
 
 function outline(detection, { width, height }) {
   const points = detection.outline.map(([x, y]) => [x / width, y / height]);

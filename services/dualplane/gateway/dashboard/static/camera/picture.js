@@ -4,15 +4,19 @@ import { h, patch, svg } from "../common/dom.js";
 import { duration } from "../common/format.js";
 import { whyNoFrames } from "../common/health.js";
 import { extendTrails, overlay } from "./overlay.js";
+import { regionsOverlay } from "./regions.js";
 
 const FRESH_S = 5;
 const FRESH_FRAMES = 2; // A slow camera's picture is not old while the next is not due.
 
 export class Picture {
   #canvas = h("canvas", { "aria-hidden": "true" });
+  #regionsOverlay = svg("svg", { class: "overlay", "aria-hidden": "true" });
   #overlay = svg("svg", { class: "overlay", "aria-hidden": "true" });
   #note = h("span", { class: "note" });
   #trails = new Map();
+  #preview = null;
+  #activity = {};
   #shownAt = null;
   #decoding = false;
   #whyNoFrames = null;
@@ -20,7 +24,7 @@ export class Picture {
 
   constructor(stream) {
     this.stream = stream;
-    this.stage = h("span", { class: "stage", hidden: true }, this.#canvas, this.#overlay);
+    this.stage = h("span", { class: "stage", hidden: true }, this.#canvas, this.#regionsOverlay, this.#overlay);
     this.element = h("span", { class: "picture" }, this.stage, this.#note);
   }
 
@@ -35,6 +39,8 @@ export class Picture {
     if (this.#ageS > this.#freshS) this.#trails.clear();
     this.#trails = extendTrails(this.#trails, preview);
     patch(this.#overlay, overlay(preview, this.#trails));
+    this.#preview = preview;
+    this.#drawRegions();
     this.stage.style.setProperty("--ratio", preview.width / preview.height);
     this.stage.hidden = false;
     this.#shownAt = Date.now();
@@ -45,6 +51,17 @@ export class Picture {
     this.#whyNoFrames = whyNoFrames(stream, session);
     this.#freshS = Math.max(FRESH_S, stream.fps > 0 ? FRESH_FRAMES / stream.fps : 0);
     this.#annotate();
+  }
+
+  /** Takes `{occupied: {zone: n}, crossings: {line: {left_to_right, right_to_left}}}`. */
+  showActivity(activity) {
+    this.#activity = activity;
+    this.#drawRegions();
+  }
+
+  #drawRegions() {
+    const preview = this.#preview;
+    if (preview) patch(this.#regionsOverlay, regionsOverlay(preview, preview.width / preview.height, this.#activity));
   }
 
   #annotate() {
