@@ -36,6 +36,14 @@ class TenantRecord(DesiredRecord):
     spec: TenantSpec = TenantSpec()
 
 
+class SiteRecord(DesiredRecord):
+    """What holds for the whole site. There is at most one such record."""
+
+    kind: ClassVar[str] = "site"
+    name: str = "site"
+    timezone: str = "UTC"
+
+
 class ModelInput(Value):
     """How many pixels of a frame a model can use."""
 
@@ -382,6 +390,7 @@ def profile_name(identity: str, device_name: str) -> str:
 
 
 RECORDS: tuple[type[Record], ...] = (
+    SiteRecord,
     TenantRecord,
     ModelRecord,
     StreamRecord,

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Purpose = Literal["cameras", "outputs", "jobs"]
+Purpose = Literal["cameras", "outputs", "jobs", "history"]
 
 _GIVE_AGAIN: dict[Purpose, str] = {
     "cameras": "apply the site file again (and add the dashboard's cameras anew)",

@@ -12,7 +12,7 @@ from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.site.cameras import Polygon, SourceOptions
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
-from dualplane.schemas.units import Bytes, BytesPerSecond, Fraction, Seconds
+from dualplane.schemas.units import DAY_S, Bytes, BytesPerSecond, Fraction, Seconds
 
 Delivery = Literal["live", "lossless"]
 Fps = Annotated[float, Field(gt=0, le=1000)]
@@ -151,6 +151,21 @@ Share = Annotated[
 """Of the pool's measured capacity, or so many devices by type. A CPU counts in cores."""
 
 
+_Age = Annotated[Seconds, Field(ge=3600, le=100 * 366 * DAY_S)]
+
+
+class Retention(Value):
+    """How much of a tenant's past the history keeps. The oldest goes first."""
+
+    pictures: _Age = 30 * DAY_S
+    events: _Age = 90 * DAY_S
+    outcomes: _Age = 7 * DAY_S
+    counts: _Age = 5 * 366 * DAY_S
+    """Uptime stays as long, since it tells a gap in the counts from a zero."""
+    max_size: Annotated[Bytes, AfterValidator(_at_least_one_mib)] | None = None
+    """For all of it together. By default, a share of the disk."""
+
+
 class TenantSpec(Value):
     """A team's share of the cluster, and its limits."""
 
@@ -165,6 +180,9 @@ class TenantSpec(Value):
     """For the frames of all its streams together."""
     max_queued: Annotated[Bytes, AfterValidator(_at_least_one_mib)] | None = None
     """For all its queues on one broker together."""
+    pictures: bool = True
+    """Whether its streams' events may have pictures."""
+    history: Retention = Retention()
 
     def promises_more_than(self, other: "TenantSpec") -> bool:
         """Of anything."""
@@ -254,6 +272,8 @@ class StreamSpec(SourceOptions):
     """Also run the model on overlapping parts of each frame, to find small objects."""
     classify: ClassifySettings | None = None
     embed: EmbedSettings | None = None
+    pictures: bool = True
+    """Keep a picture of each frame that has an event."""
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
 

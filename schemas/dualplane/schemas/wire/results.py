@@ -28,6 +28,10 @@ MAX_OUTLINE_POINTS: Final = 64
 MAX_KEYPOINTS: Final = 256
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class Classification(Value):
     """A class, with the model's score for it."""
 
@@ -78,6 +82,15 @@ class Event(Value):
     state: str | None = None
     """The camera's new state."""
     reason: str | None = None
+    box: tuple[float, float, float, float] | None = Field(None, exclude_if=_is_none)
+    """Where the object is, or was last seen: x1, y1, x2, y2 in pixels of the frame."""
+    occupancy: int | None = Field(None, exclude_if=_is_none)
+    """Of an event in a zone: how many objects are in it afterwards."""
+    picture: str | None = Field(None, exclude_if=_is_none)
+    """The id of the picture of its frame."""
+    seq: int | None = Field(None, exclude_if=_is_none)
+    captured_at: float | None = Field(None, exclude_if=_is_none)
+    """Both of the frame in which it happened, and only if that is not its result's, as just after a crash."""
 
 
 class Tensor(Value):
@@ -118,6 +131,8 @@ class Result(Value):
     tensors: dict[str, Tensor] = {}
     """The model's outputs, with the decoder `raw`."""
     events: list[Event] = []
+    muted: list[Event] = Field([], exclude_if=operator.not_)
+    """Events that a zone's cool-down holds back. The history counts them, and no output sends them."""
     meta: dict[str, JsonValue] = {}
     model: str | None = None
     model_hash: str | None = None
@@ -125,6 +140,11 @@ class Result(Value):
     worker: str | None = None
     device: str | None = None
     timings: Timings | None = None
+
+
+def picture_id(result: Result) -> str:
+    """That of its frame's picture."""
+    return _id(result, -1, "picture")
 
 
 def event_id(result: Result, index: int) -> str:
@@ -137,10 +157,11 @@ def result_id(result: Result) -> str:
 
 def with_event_ids(result: Result) -> Result:
     """Fills in those that are missing. A queue may hold results from before events had ids."""
-    if all(event.id for event in result.events):
+    if all(event.id for event in (*result.events, *result.muted)):
         return result
     events = [each.model_copy(update={"id": each.id or event_id(result, n)}) for n, each in enumerate(result.events)]
-    return result.model_copy(update={"events": events})
+    muted = [each.model_copy(update={"id": each.id or _id(result, n, "muted")}) for n, each in enumerate(result.muted)]
+    return result.model_copy(update={"events": events, "muted": muted})
 
 
 def _id(result: Result, index: int, kind: str) -> str:

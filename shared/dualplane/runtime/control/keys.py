@@ -15,12 +15,14 @@ from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.keys import Purpose, key_setting
 
 KEYS_BY_ROLE: dict[str, tuple[Purpose, ...]] = {
-    "gateway": ("cameras", "outputs", "jobs"),
+    "gateway": ("cameras", "outputs", "jobs", "history"),
+    "history": ("history",),
     "ingest": ("cameras",),
-    "outputs": ("outputs",),
+    "outputs": ("outputs", "history"),
     "runner": ("jobs",),
 }
 OUTPUTS_BROKER_USER = "dualplane-outputs"
+HISTORY_BROKER_USER = "dualplane-history"
 _LEAST_CHARACTERS = 32
 
 
@@ -49,13 +51,27 @@ class Keys:
 
     def outputs_broker_password(self) -> str | None:
         """Derived from the key that the gateway and the outputs service share, so there is no other secret to set."""
-        key = self.find("outputs")
-        return key and hmac.new(key.encode(), b"dualplane rabbitmq login 1", "sha256").hexdigest()
+        return self._derive("outputs", b"dualplane rabbitmq login 1")
+
+    def history_broker_password(self) -> str | None:
+        return self._derive("history", b"dualplane rabbitmq login 1")
+
+    def history_token(self) -> str | None:
+        """What the history service asks of its callers."""
+        return self._derive("history", b"dualplane history token 1")
+
+    def link_key(self) -> str | None:
+        """Signs the links to pictures."""
+        return self._derive("history", b"dualplane picture link 1")
 
     def make_missing(self) -> None:
         """For the gateway, which then keeps to these keys whatever becomes of the files."""
         for purpose in self._given:
             self._given[purpose] = self.find(purpose) or self._make(purpose)
+
+    def _derive(self, purpose: Purpose, use: bytes) -> str | None:
+        key = self.find(purpose)
+        return key and hmac.new(key.encode(), use, "sha256").hexdigest()
 
     def _read(self, purpose: Purpose) -> str | None:
         try:

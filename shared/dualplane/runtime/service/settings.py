@@ -14,6 +14,8 @@ from dualplane.schemas.units import Bytes, Seconds
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
+_HISTORY_PORT = 8472
+
 
 class Settings(BaseSettings):
     """Every setting of every service. A docstring that starts with some services is about those alone."""
@@ -82,6 +84,17 @@ class Settings(BaseSettings):
     """Gateway and outputs: the same for outputs' URLs, secrets and logins."""
     jobs_key: SecretStr | None = None
     """Gateway and runner: the same for jobs' variables."""
+    history_key: SecretStr | None = None
+    """Gateway, history and outputs: lets them ask the history, and signs the links to pictures. By default as above."""
+    history_url: str = f"http://127.0.0.1:{_HISTORY_PORT}"
+    """Gateway and outputs: the history service's address on the data network."""
+    public_url: str | None = None
+    """Outputs: the gateway's address for those who get alarms, which starts each link to a picture."""
+    history_host: str = "127.0.0.1"
+    history_port: Port = _HISTORY_PORT
+    """History: where it answers gateways and outputs services."""
+    history_database: SecretStr | None = None
+    """History: `postgresql://USER:PASSWORD@HOST/DATABASE`. By default SQLite, in `DIR/history`."""
     device: str = "auto"
     """Worker and runner: `auto`, or some of `cpu`, `cuda`, `tensorrt` and `intel`, with commas. `cuda:N` is one."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
