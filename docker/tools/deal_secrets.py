@@ -16,7 +16,18 @@ NATS_DATA = Path("/nats")
 ADMIN_TOKEN = VOLUMES / "admin" / "dualplane_token"
 """The gateway rewrites it when the token is replaced, so no other copy is newer."""
 ADMIN_TOKEN_IN_GATEWAY = "/run/admin/dualplane_token"
-ROLES = ("extender", "gateway", "ingest", "migrator", "outputs", "predictor", "runner", "scheduler", "worker")
+ROLES = (
+    "extender",
+    "gateway",
+    "history",
+    "ingest",
+    "migrator",
+    "outputs",
+    "predictor",
+    "runner",
+    "scheduler",
+    "worker",
+)
 NATS_USERS = ("admin", *ROLES)
 NAMES = (
     *(f"nats_{role}_password" for role in NATS_USERS),

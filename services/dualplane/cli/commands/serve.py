@@ -34,7 +34,7 @@ class _Arguments(Settings):
     """Runs one service. Each flag can also be a variable: --nats-url is DUALPLANE_NATS_URL."""
 
     service: CliPositionalArg[str]
-    """extender, gateway, ingest, migrator, outputs, predictor, runner, scheduler or worker."""
+    """extender, gateway, history, ingest, migrator, outputs, predictor, runner, scheduler or worker."""
 
 
 def serve(context: typer.Context) -> None:

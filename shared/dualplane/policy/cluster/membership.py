@@ -23,7 +23,7 @@ SETTLE_S = 0.75
 
 _STEADY_PERIOD_S = 0.5
 _LONGEST_PERIOD_S = 1.0
-_SLOWER_ROLES = ("ingest", "migrator", "outputs", "predictor")
+_SLOWER_ROLES = ("history", "ingest", "migrator", "outputs", "predictor")
 _CUT_OFF_LIMIT_S = 1.0
 _VERDICT_DELAY_S = 0.01
 _FORGET_S = 600.0

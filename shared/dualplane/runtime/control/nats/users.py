@@ -17,7 +17,18 @@ from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.cluster import Assignment, LeaderRecord, MeterRecord, ProfileRecord, UsageRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, JobForecast, PastJob
 
-ROLES = ("extender", "gateway", "ingest", "migrator", "outputs", "predictor", "runner", "scheduler", "worker")
+ROLES = (
+    "extender",
+    "gateway",
+    "history",
+    "ingest",
+    "migrator",
+    "outputs",
+    "predictor",
+    "runner",
+    "scheduler",
+    "worker",
+)
 ADMIN = "admin"
 """For people and their tools, such as a backup. No service gets it."""
 STORE_OWNER = "gateway"
@@ -47,7 +58,9 @@ class Channel:
 CHANNELS = (
     Channel(plane.HEARTBEATS, ROLES, ("extender", "gateway", "migrator", "predictor", "scheduler")),
     Channel(
-        plane.STORE_CHANGES, ("gateway", "predictor", "scheduler"), ("gateway", "migrator", "outputs", "scheduler")
+        plane.STORE_CHANGES,
+        ("gateway", "predictor", "scheduler"),
+        ("gateway", "history", "migrator", "outputs", "scheduler"),
     ),
     Channel(plane.SCHEDULERS, ("migrator",), ("scheduler",)),
     Channel(plane.PREVIEW_WATCHES, ("gateway",), ("ingest", "worker")),
@@ -66,6 +79,7 @@ CHANNELS = (
 
 READERS: Mapping[str, tuple[type[Record], ...]] = {
     "extender": (),
+    "history": (),
     "ingest": (BookmarkRecord,),
     "migrator": (),
     "outputs": (),
