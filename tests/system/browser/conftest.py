@@ -85,8 +85,8 @@ def page(browser, env, errors):
         page.on("websocket", lambda socket: urls.append(socket.url))
         yield page
     assert errors == []
-    assert {urlsplit(url).netloc for url in urls} == {urlsplit(env["DUALPLANE_URL"]).netloc}
-    assert [url for url in urls if urlsplit(url).query or env["DUALPLANE_TOKEN"] in urlsplit(url).path] == []
+    assert {urlsplit(url.removeprefix("blob:")).netloc for url in urls} == {urlsplit(env["DUALPLANE_URL"]).netloc}
+    assert [url for url in urls if env["DUALPLANE_TOKEN"] in url.partition("#")[0]] == []
 
 
 @pytest.fixture

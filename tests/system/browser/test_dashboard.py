@@ -9,6 +9,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from tests.support.pages import log_in, tile, tolerate
 from tests.support.sites import MARKUP
 from tests.support.waiting import until
 
@@ -21,19 +22,6 @@ SQUARE_AND_BOX = """(tile) => {
   const lit = row.findIndex((value, index) => index % 4 === 0 && value > 128) / 4;
   return box && [100 * lit / canvas.width, parseFloat(box.getAttribute("x"))];
 }"""
-
-
-def tile(page, name):
-    return page.locator(".tile").filter(has=page.get_by_role("button", name=name, exact=True))
-
-
-def tolerate(errors, words):
-    errors[:] = [error for error in errors if words not in error]
-
-
-def log_in(page, token):
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
 
 
 def test_logging_in_shows_boxes_that_follow_a_live_frame(page, env, errors):

@@ -33,6 +33,8 @@ class WorkerStatus(ServiceStatus):
     """The same for its lanes, or 0 while their capacity is not known."""
     lanes: list[LaneReport]
     streams: int
+    drained: bool = False
+    """An admin has drained it. That lasts while it is silent, and after it has come back."""
 
 
 class Latency(Value):
@@ -40,6 +42,17 @@ class Latency(Value):
 
     p50: float
     p99: float
+
+
+class DeadlineMisses(Value):
+    """How many of a live stream's frames missed the deadline in the last 10 s."""
+
+    frames: int
+    """All that got an outcome, whether or not they missed it."""
+    skipped: int
+    """They were not run, so they are `late` or `dropped`."""
+    overdue: int
+    """They ran, so they are `ok`, but their results came after the deadline."""
 
 
 class StreamStatus(Value):
@@ -79,6 +92,8 @@ class StreamStatus(Value):
     """None for a lossless stream."""
     latency_ms: Latency | None = None
     """Of the frames that ran or were late in the last 10 s."""
+    missed: DeadlineMisses | None = None
+    """None if no frame missed the deadline in the last 10 s."""
 
 
 class ModelStatus(Value):

@@ -131,7 +131,7 @@ class RecentLosses(Value):
     lost: dict[str, int]
     """Those that were shed, bad or failed, by their short reason."""
     overdue: float = 0.0
-    """The share that ran, but ended after the deadline."""
+    """The share of `frames` that ran, but ended after the deadline."""
     fault: str | None = None
     """The result's reason, for the last that was bad or failed."""
 

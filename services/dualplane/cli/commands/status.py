@@ -48,7 +48,7 @@ def _tables(current: Status) -> Iterator[Report]:
     workers = [
         (
             w.name,
-            w.state,
+            "silent, drained" if w.drained and w.state == "silent" else w.state,
             w.host,
             ", ".join(f"{d.id} x{d.slots}" for d in w.devices),
             f"{w.load:.0%}",

@@ -10,8 +10,8 @@ from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.pool import BEING_MEASURED, without_figures
 from dualplane.schemas.api import causes
-from dualplane.schemas.api.status import Latency, Problem, StreamStatus
-from dualplane.schemas.control.heartbeat import RecentLosses, SpoolReport, StreamReport
+from dualplane.schemas.api.status import DeadlineMisses, Latency, Problem, StreamStatus
+from dualplane.schemas.control.heartbeat import RECENT_S, RecentLosses, SpoolReport, StreamReport
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of
@@ -99,9 +99,16 @@ def stream_condition(
         reasons=(report.reasons if report else None) or {},
         deadline_ms=round(1000 * stream.spec.deadline, 3) if stream.spec.delivery == "live" else None,
         latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
+        missed=_misses(report.losses) if report and report.losses and stream.spec.delivery == "live" else None,
     )
     camera_fault = source.reason if source and source.camera and source.state != "failed" else None
     return StreamCondition(status, cause, lacks, report.losses if report else None, inactivity, camera_fault)
+
+
+def _misses(losses: RecentLosses) -> DeadlineMisses | None:
+    skipped = losses.lost.get(PAST_DEADLINE, 0) + losses.lost.get(QUEUE_FULL, 0)
+    overdue = min(round(losses.overdue * losses.frames), losses.frames - skipped)
+    return DeadlineMisses(frames=losses.frames, skipped=skipped, overdue=overdue) if skipped or overdue else None
 
 
 def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | None) -> str:
@@ -249,12 +256,12 @@ def _slowed(stream: StreamStatus, allowed_fps: float) -> StreamProblem:
 
 
 def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProblem]:
-    shed = losses.lost.get(PAST_DEADLINE, 0) + losses.lost.get(QUEUE_FULL, 0)
-    ran = losses.frames - sum(losses.lost.values())
-    if stream.deadline_ms and (share := _notable(shed + losses.overdue * ran, losses)):
+    missed = stream.missed.skipped + stream.missed.overdue if stream.missed else 0
+    if share := _notable(missed, losses):
+        counts = f"{missed} of {losses.frames} in the last {RECENT_S:g} s"
         yield StreamProblem(
             causes.LATE,
-            f"{share:.0%} of its frames miss the deadline of {stream.deadline_ms:g} ms on {stream.worker}",
+            f"{share:.0%} of its frames miss the deadline of {stream.deadline_ms:g} ms on {stream.worker} ({counts})",
             "raise the deadline, or shorten the longest stage that `dualplane explain` shows",
             f"frames miss their deadline on {stream.worker}",
         )

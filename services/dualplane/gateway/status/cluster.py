@@ -157,10 +157,15 @@ def _services(
                 role=each.role, name=each.service, host=each.host, pid=0, state="silent", malformed=0, metrics_url=None
             )
             if each.role == "worker":
-                workers.append(WorkerStatus(**dict(silent), devices=[], load=0.0, link_load=0.0, lanes=[], streams=0))
+                workers.append(_unheard_worker(silent, records))
             else:
                 services.append(silent)
     return workers, services
+
+
+def _unheard_worker(silent: ServiceStatus, records: Records) -> WorkerStatus:
+    drained = records.is_drained(silent.name)
+    return WorkerStatus(**dict(silent), devices=[], load=0.0, link_load=0.0, lanes=[], streams=0, drained=drained)
 
 
 def _state(member: Member, records: Records, membership: Membership) -> str:
@@ -187,6 +192,7 @@ def _worker(member: Member, records: Records, membership: Membership, pool: Pool
         link_load=round(load.link, 3) if load else 0.0,
         lanes=member.heartbeat.lanes,
         streams=sum(not is_internal(stream) for stream in member.streams) if load else 0,
+        drained=records.is_drained(member.name),
     )
 
 

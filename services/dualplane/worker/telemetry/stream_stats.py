@@ -30,6 +30,7 @@ until it started, its decoding, and its batch's inference. Last, its seconds by 
 class _Count(NamedTuple):
     at_s: float
     frames: int
+    ok: int
     lost: Mapping[str, int]
 
 
@@ -52,14 +53,17 @@ class RecentFrames:
             self.samples.popleft()
         while len(self._counts) > 1 and now_s - self._counts[1].at_s >= RECENT_S:
             self._counts.popleft()
-        before = self._counts[0] if self._counts else _Count(now_s, 0, {})
-        now = _Count(now_s, outcomes.total(), {key: count for key, count in reasons.items() if key in SHED + FAULTS})
+        before = self._counts[0] if self._counts else _Count(now_s, 0, 0, {})
+        all_lost = {key: count for key, count in reasons.items() if key in SHED + FAULTS}
+        now = _Count(now_s, outcomes.total(), outcomes[OK], all_lost)
         self._counts.append(now)
         times_ms = sorted([sample[1] for sample in self.samples])
         self.latency_ms = (_percentile(times_ms, 0.5), _percentile(times_ms, 0.99)) if times_ms else None
         lost = {key: more for key, count in now.lost.items() if (more := count - before.lost.get(key, 0))}
-        overdue = self._overdue(1000 * deadline_s) if times_ms and times_ms[-1] > 1000 * deadline_s else 0.0
         fault, frames = self.fault if lost.keys() & FAULTS else None, now.frames - before.frames
+        overdue = 0.0
+        if frames and times_ms and times_ms[-1] > 1000 * deadline_s:
+            overdue = round(self._overdue(1000 * deadline_s) * (now.ok - before.ok) / frames, 3)
         self.losses = RecentLosses(frames=frames, lost=lost, overdue=overdue, fault=fault) if lost or overdue else None
 
     def stages(self) -> Stages | None:
@@ -81,7 +85,9 @@ class RecentFrames:
         )
 
     def _overdue(self, deadline_ms: float) -> float:
-        return round(sum(_ran(sample) and sample[1] > deadline_ms for sample in self.samples) / len(self.samples), 3)
+        """As a share of the frames that ran."""
+        taken_ms = [sample[1] for sample in self.samples if _ran(sample)]
+        return sum(each > deadline_ms for each in taken_ms) / max(len(taken_ms), 1)
 
 
 def _ran(sample: FrameTimes) -> bool:

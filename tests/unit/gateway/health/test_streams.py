@@ -72,6 +72,12 @@ def test_losses_are_a_problem_unless_they_are_a_hiccup(losses, words):
     assert [words in each.message and bool(each.fix) for each in found] == ([True] if words else [])
 
 
+def test_the_problem_and_the_status_count_the_same_misses():
+    now = status_of(running_streams("t/cam", losses=RecentLosses(frames=50, lost={"past deadline": 10}, overdue=0.8)))
+    assert now.streams[0].missed.model_dump() == {"frames": 50, "skipped": 10, "overdue": 40}
+    assert now.problems[-1].message.startswith("100% of its frames miss the deadline of 250 ms on a (50 of 50 in the")
+
+
 def test_an_overload_is_told_once_and_not_again_as_lateness():
     late = RecentLosses(frames=50, lost={"past deadline": 20})
     [problem] = problems(running_streams("t/1", "t/2", fps=5, allowed_fps=2, losses=late))

@@ -4,7 +4,7 @@ from dualplane.gateway.state.expected_services import missing_services, plan_ser
 from dualplane.policy.cluster.membership import Membership
 from dualplane.schemas.api import causes
 from dualplane.schemas.control.heartbeat import DeviceReport
-from dualplane.schemas.records.cluster import ServiceRecord
+from dualplane.schemas.records.cluster import DrainRecord, ServiceRecord
 from tests.support.fakes.status import one_running_stream, status_of
 
 
@@ -34,6 +34,10 @@ def test_a_dead_worker_is_one_problem_through_restarts_and_for_hours_until_it_re
     assert (problem.cause, problem.since, problem.streams) == (causes.WORKER_DOWN, died_at, ["t/cam"])
     assert "`dualplane worker forget a`" in problem.fix
     assert [(each.name, each.state) for each in status_of(cluster).workers] == [("a", "silent")]
+    assert not status_of(cluster).workers[0].drained
+    cluster.put(DrainRecord(name="a"))
+    assert [(each.state, each.drained) for each in status_of(cluster).workers] == [("silent", True)]
+    cluster.delete(DrainRecord, "a")
     cluster.beating["a"] = heartbeat
     assert (missing_after_update(cluster), status_of(cluster).problems) == ([], [])
 

@@ -46,4 +46,12 @@ def test_a_frame_that_ran_but_ended_too_late_is_overdue_and_a_late_one_is_not():
     stats.recent.samples.extend(
         [(1, 300, 0, 0, 0, 300), (1, 300, 0, 300, 0, 0), (1, 9, 0, 0, 0, 9), (1, 9, 0, 0, 0, 9)]
     )
+    stats.outcomes.update(ok=3, late=1)
     assert summed(stats, 1.0, deadline_s=0.25).losses.overdue == 0.25
+
+
+def test_frames_without_motion_are_not_taken_for_overdue_when_those_that_ran_are():
+    stats = StreamStats()
+    stats.recent.samples.extend([(1, 300, 0, 0, 0, 300)] * 2)
+    stats.outcomes.update(ok=2, still=18)
+    assert summed(stats, 1.0, deadline_s=0.25).losses.overdue == 0.1

@@ -1,62 +1,51 @@
-// Logs in, and then shows each new status in every panel.
+// Logs in, shows the view that the address names, and gives it each new status.
 
-import { Grid } from "./board/grid.js";
-import { jobsPanel } from "./board/jobs.js";
-import { movesPanel } from "./board/moves.js";
-import { outcomesPanel } from "./board/outcomes.js";
-import { problemsPanel } from "./board/problems.js";
-import { summary } from "./board/summary.js";
-import { tenantsPanel } from "./board/tenants.js";
-import { workersPanel } from "./board/workers.js";
-import { Detail } from "./camera/detail.js";
-import { offerNewCamera } from "./camera/new-camera.js";
-import { Previews } from "./camera/previews.js";
+import { Board } from "./board/board.js";
+import { href, onAddress } from "./common/address.js";
 import { byId, h, patch } from "./common/dom.js";
-import { judged } from "./common/health.js";
+import { counted, sentence } from "./common/format.js";
 import { logIn, logOut } from "./common/login.js";
 import { Polling } from "./common/polling.js";
 
 const session = await logIn();
-const previews = new Previews();
-const polling = new Polling(show);
-const actions = {
-  open: (stream) => detail.open(stream),
-  filter: (text) => grid.filter(text),
-  refresh: () => polling.refresh(),
-};
-const detail = new Detail(session, previews, actions.refresh);
-const grid = new Grid(session, previews, actions.open);
-let latest = { tenants: [], models: [] };
+const polling = new Polling(update);
+/** Each has `show(address)`, which is given null while another is shown, and `update(status)`. */
+const views = { cameras: new Board(session, () => polling.refresh()) };
+let place = null;
+let latest = null;
 
-function show(status) {
+function show(address) {
+  const isNewView = address.view !== place?.view;
+  place = address;
+  for (const name in views) byId(`${name}-view`).hidden = name !== place.view;
+  for (const name in views) if (name !== place.view) views[name].show(null);
+  views[place.view].show(place);
+  if (isNewView && latest) views[place.view].update(latest);
+  showHeader();
+}
+
+function update(status) {
   latest = status;
-  const streams = judged(status);
-  const badge = status.stale_since ? "not live" : status.problems.length;
-  document.title = badge ? `(${badge}) dualplane` : "dualplane";
-  byId("problems").classList.toggle("is-bad", status.problems.length > 0);
-  patch(byId("problems"), problemsPanel(status, actions.open));
-  patch(byId("summary"), summary(status, streams));
-  if (session.may_edit) patch(byId("workers"), workersPanel(status.workers, streams, actions));
-  patch(byId("moves"), movesPanel(streams));
-  patch(byId("outcomes"), outcomesPanel(streams));
-  patch(byId("tenants"), tenantsPanel(status.tenants));
-  patch(byId("jobs"), jobsPanel(status.jobs));
-  grid.update(streams);
-  detail.update(streams);
+  views[place.view].update(status);
+  showHeader();
 }
 
-function showAdded(stream) {
-  polling.refresh();
-  detail.open(stream);
+function showHeader() {
+  const problems = latest?.problems.length;
+  const badge = latest?.stale_since ? "not live" : problems;
+  document.title = `${badge ? `(${badge}) ` : ""}${sentence(place.view)} · dualplane`;
+  const link = (view) =>
+    h(
+      "a",
+      { href: href({ view }), "aria-current": view === place.view && "page" },
+      sentence(view),
+      view === "cameras" && problems > 0 && h("span", { class: "badge", title: counted(problems, "problem") }, problems),
+    );
+  patch(byId("views"), Object.keys(views).map(link));
 }
 
-if (session.may_edit) offerNewCamera(session, () => latest, showAdded);
-else byId("workers").remove();
-const sectionLinks = [...document.querySelectorAll("aside section")].map((section) =>
-  h("a", { href: `#${section.id}` }, section.ariaLabel),
-);
-patch(document.querySelector("nav"), sectionLinks);
 patch(byId("who"), session.tenant ? `${session.role} of ${session.tenant}` : "admin of the cluster");
 byId("log-out").onclick = () => logOut();
 byId("board").hidden = false;
+onAddress(show);
 polling.run();

@@ -1,8 +1,8 @@
 // The figures of one stream, beside its picture.
 
 import { h } from "../common/dom.js";
-import { milliseconds, rate } from "../common/format.js";
-import { latencyMeter, latencyText, quiet, row, sinceText } from "../common/parts.js";
+import { count, milliseconds, percent, rate } from "../common/format.js";
+import { latencyMeter, latencyText, meter, quiet, row, sinceText } from "../common/parts.js";
 import { notOk, placement, time } from "./explanation.js";
 import { moveItems } from "./moves.js";
 import { byStatus } from "./outcomes.js";
@@ -25,13 +25,27 @@ export function facts(stream, camera, explanation) {
       fact("Delivery", stream.delivery),
       fact("Frames a second", rate(stream.fps) + allowed),
     ),
-    section(stream.deadline_ms ? "Latency against deadline" : "Latency", latency(stream), time(explanation)),
+    section("The last 10 s", misses(stream), latency(stream), time(explanation)),
     section("Outcomes", byStatus([stream]), notOk(explanation)),
     section("Placement and moves", placement(explanation), h("ul", { class: "list" }, moves)),
   ];
 }
 
 const section = (title, ...children) => h("section", {}, h("h3", {}, title), children);
+
+/** From the same counts as the problem that says so. */
+function misses({ missed }) {
+  if (!missed) return null;
+  const all = missed.skipped + missed.overdue;
+  const part = (words, frames) => frames > 0 && row(words, count(frames));
+  return h(
+    "div",
+    { id: "misses" },
+    row("Missed the deadline", `${count(all)} of ${count(missed.frames)} · ${percent(all / missed.frames)}`),
+    meter(all / missed.frames, { tone: "bad" }),
+    h("div", { class: "quiet" }, part("Analysed, but too late", missed.overdue), part("Skipped", missed.skipped)),
+  );
+}
 
 const latency = (stream) =>
   stream.latency_ms

@@ -1,7 +1,8 @@
 // The cameras, a page at a time. Only that page is in the DOM, and only its visible tiles get frames.
 
+import { go } from "../common/address.js";
 import { byId, h, patch } from "../common/dom.js";
-import { count } from "../common/format.js";
+import { count, plain } from "../common/format.js";
 import { worstFirst } from "../common/health.js";
 import { Tile } from "./tile.js";
 
@@ -11,7 +12,7 @@ const SOME_TILES = 9;
 const LARGE_FROM_PX = 400;
 
 export class Grid {
-  #streams = [];
+  #streams = null;
   #tiles = new Map();
   #page = 0;
   #onScreen = new Set();
@@ -24,7 +25,7 @@ export class Grid {
     this.#session = session;
     this.#previews = previews;
     this.#open = open;
-    byId("filter").addEventListener("input", () => this.#turnTo(0));
+    byId("filter").oninput = () => go({ view: "cameras", filters: { filter: byId("filter").value } }, { replace: true });
   }
 
   update(streams) {
@@ -32,19 +33,15 @@ export class Grid {
     this.#render();
   }
 
-  filter(text) {
-    byId("filter").value = text;
-    this.#turnTo(0);
-    byId("cameras").scrollIntoView();
-  }
-
-  #turnTo(page) {
-    this.#page = page;
-    this.#render();
+  /** Takes the address's `filter` and `page`. */
+  show({ filter = "", page }) {
+    if (byId("filter").value !== filter) byId("filter").value = filter;
+    this.#page = Math.max(parseInt(page) || 1, 1) - 1;
+    if (this.#streams) this.#render();
   }
 
   #render() {
-    const words = byId("filter").value.toLowerCase().split(/\s+/);
+    const words = plain(byId("filter").value).split(/\s+/);
     const matching = this.#streams.filter((stream) => matches(stream, words));
     const pages = Math.max(Math.ceil(matching.length / PAGE_TILES), 1);
     this.#page = Math.min(this.#page, pages - 1);
@@ -61,7 +58,7 @@ export class Grid {
   }
 
   #leafTo(page) {
-    this.#turnTo(page);
+    go({ view: "cameras", filters: { filter: byId("filter").value, page: page && page + 1 } });
     byId("cameras").scrollIntoView();
   }
 
@@ -118,7 +115,7 @@ export class Grid {
 }
 
 function matches(stream, words) {
-  const text = [stream.name, stream.model, stream.word].join(" ").toLowerCase();
-  const worker = stream.worker?.toLowerCase(); // As a whole, or worker-1 would also find worker-10's.
+  const text = plain([stream.name, stream.model, stream.word].join(" "));
+  const worker = plain(stream.worker ?? ""); // As a whole, or worker-1 would also find worker-10's.
   return words.every((word) => text.includes(word) || word === worker);
 }

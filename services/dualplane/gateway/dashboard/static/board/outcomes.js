@@ -5,6 +5,8 @@ import { count, sentence, sum } from "../common/format.js";
 import { heading, meter, quiet, row } from "../common/parts.js";
 
 const TONES = { ok: "good", still: "", late: "warn", dropped: "warn" };
+// An `ok` frame may have ended after its deadline, so the page does not call it that.
+const WORDS = { ok: "Analysed", still: "No motion", late: "Skipped as late" };
 
 export function outcomesPanel(streams) {
   const reasons = totals(streams.map((stream) => stream.reasons));
@@ -12,7 +14,7 @@ export function outcomesPanel(streams) {
   return [
     heading("Outcomes", "since each stream last moved"),
     byStatus(streams),
-    reasons.length > 0 && [h("h3", {}, "Not ok, by reason"), h("div", { class: "quiet" }, reasons.map(reason))],
+    reasons.length > 0 && [h("h3", {}, "Not analysed, by reason"), h("div", { class: "quiet" }, reasons.map(reason))],
   ];
 }
 
@@ -21,7 +23,7 @@ export function byStatus(streams) {
   const frames = sum(statuses.map(([, number]) => number));
   if (!frames) return quiet("No frames yet.");
   return statuses.map(([status, number]) => [
-    row(status.replace("_", " "), `${count(number)} · ${((number / frames) * 100).toFixed(1)}%`),
+    row(WORDS[status] ?? sentence(status.replace("_", " ")), `${count(number)} · ${((number / frames) * 100).toFixed(1)}%`),
     meter(number / frames, { tone: TONES[status] ?? "bad" }),
   ]);
 }

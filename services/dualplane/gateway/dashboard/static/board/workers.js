@@ -1,6 +1,6 @@
-// Each worker with its load, devices, lanes and streams, and the button that drains or forgets it.
+// Each worker with its load, devices, lanes and streams, and the buttons that drain, resume or forget it.
 
-import { h } from "../common/dom.js";
+import { byId, h, patch } from "../common/dom.js";
 import { counted, gibibytes, megabits, percent, sentence, shortName } from "../common/format.js";
 import { EDIT_TIMEOUT_S, call } from "../common/gateway.js";
 import { folded, heading, loadMeter, quiet, row, state } from "../common/parts.js";
@@ -8,48 +8,96 @@ import { folded, heading, loadMeter, quiet, row, state } from "../common/parts.j
 const SHOWN = 6;
 const STREAMS_SHOWN = 6;
 const TONES = { up: "good", silent: "bad", draining: "warn" };
+// After a press a button means the opposite, or is another worker's. So for a moment none can be pressed.
+const REST_MS = 1000;
+const FAILURE_SHOWN_MS = 10_000;
+const STEPS = { Drain: ["PUT", "/drain"], Resume: ["DELETE", "/drain"], Forget: ["DELETE", ""] };
 
-let refusal = null; // Why the last press of a button failed, and on which worker.
+export class WorkersPanel {
+  #status;
+  #streams;
+  #isResting = false;
+  #refusal = null; // The last press that failed: its `worker`, `verb` and `error`, and `at` what time.
+  #actions;
 
-/** `actions` has `open(stream)`, `filter(text)` and `refresh()`. */
-export function workersPanel(workers, streams, actions) {
-  const held = Map.groupBy(streams, (stream) => stream.worker);
-  const items = workers.map((worker) => workerItem(worker, held.get(worker.name) ?? [], actions));
-  return [heading("Workers"), items.length ? folded(items, SHOWN) : quiet("None is running.")];
-}
-
-function workerItem(worker, streams, actions) {
-  const [verb, method, path] = nextStep(worker);
-  const onclick = () => press(worker.name, method, path, actions);
-  const name = h("b", { title: `on ${worker.host}` }, worker.name);
-  return h(
-    "li",
-    { class: "worker", "data-key": worker.name },
-    row(
-      [name, state(TONES[worker.state] ?? "idle", sentence(worker.state))],
-      h("button", { class: "small", "aria-label": `${verb} ${worker.name}`, onclick }, verb),
-    ),
-    h("p", { class: "error", role: "alert" }, refusal?.worker === worker.name && refusal.message),
-    h("div", { class: "quiet" }, row(counted(worker.streams, "stream"), `load ${percent(worker.load)}`)),
-    loadMeter(worker.load),
-    h("div", { class: "quiet" }, worker.devices.map(device), worker.lanes.map(lane)),
-    streamChips(worker, streams, actions),
-  );
-}
-
-function nextStep({ state: now }) {
-  if (now === "silent") return ["Forget", "DELETE", ""];
-  return now.startsWith("drain") ? ["Resume", "DELETE", "/drain"] : ["Drain", "PUT", "/drain"];
-}
-
-async function press(worker, method, path, actions) {
-  refusal = null;
-  try {
-    await call(method, `v1/workers/${encodeURIComponent(worker)}${path}`, { timeoutS: EDIT_TIMEOUT_S });
-  } catch (error) {
-    refusal = { worker, message: error.message };
+  /** `actions` has `open(stream)`, `filter(text)` and `refresh()`. */
+  constructor(actions) {
+    this.#actions = actions;
   }
-  actions.refresh();
+
+  update(status, streams) {
+    this.#status = status;
+    this.#streams = Map.groupBy(streams, (stream) => stream.worker);
+    if (this.#refusal && !this.#isResting && !stillHolds(this.#refusal, status)) this.#refusal = null;
+    this.#render();
+  }
+
+  #render() {
+    const items = this.#status.workers.map((worker) => this.#item(worker));
+    patch(byId("workers"), heading("Workers"), items.length ? folded(items, SHOWN) : quiet("None is running."));
+  }
+
+  #item(worker) {
+    const button = (verb) => {
+      const onclick = (event) => event.detail <= 1 && this.#press(worker.name, verb);
+      const aria = { "aria-label": `${verb} ${worker.name}`, "aria-disabled": this.#isResting && "true" };
+      return h("button", { class: "small", ...aria, onclick }, verb);
+    };
+    const name = h("b", { title: `on ${worker.host}` }, worker.name);
+    const isSilent = worker.state === "silent";
+    return h(
+      "li",
+      { class: "worker", "data-key": worker.name },
+      row(
+        [
+          name,
+          state(TONES[worker.state] ?? "idle", sentence(worker.state)),
+          isSilent && worker.drained && state("idle", "Drained"),
+        ],
+        verbs(worker).map(button),
+      ),
+      h("p", { class: "error", role: "alert" }, this.#refusal?.worker === worker.name && this.#refusal.error.message),
+      isSilent && worker.drained && quiet("If it comes back, it takes no streams until it is resumed."),
+      h("div", { class: "quiet" }, row(counted(worker.streams, "stream"), `load ${percent(worker.load)}`)),
+      loadMeter(worker.load),
+      h("div", { class: "quiet" }, worker.devices.map(device), worker.lanes.map(lane)),
+      streamChips(worker, this.#streams.get(worker.name) ?? [], this.#actions),
+    );
+  }
+
+  async #press(worker, verb) {
+    if (this.#isResting) return;
+    this.#isResting = true;
+    this.#refusal = null;
+    this.#render();
+    const [method, path] = STEPS[verb];
+    try {
+      await call(method, `v1/workers/${encodeURIComponent(worker)}${path}`, { timeoutS: EDIT_TIMEOUT_S });
+    } catch (error) {
+      this.#refusal = { worker, verb, error, at: performance.now() };
+    }
+    this.#render();
+    this.#actions.refresh();
+    setTimeout(() => {
+      this.#isResting = false;
+      this.#render();
+    }, REST_MS);
+  }
+}
+
+function verbs({ state: now, drained }) {
+  if (now === "silent") return drained ? ["Resume", "Forget"] : ["Forget"];
+  return now.startsWith("drain") ? ["Resume"] : ["Drain"];
+}
+
+/** Whether the button would still be refused. Where the status cannot tell, the words stay for a short while. */
+function stillHolds({ worker: name, verb, error, at }, { workers, services }) {
+  const worker = workers.find((each) => each.name === name);
+  if (!worker || !verbs(worker).includes(verb)) return false;
+  if (verb !== "Drain" || error.status !== 409) return performance.now() - at < FAILURE_SHOWN_MS;
+  const hasTarget = workers.some((each) => each !== worker && each.state === "up");
+  const hasMigrator = services.some((each) => each.role === "migrator" && each.state === "up");
+  return worker.streams > 0 && !(hasTarget && hasMigrator);
 }
 
 function device({ id, name, slots, health, fault }) {

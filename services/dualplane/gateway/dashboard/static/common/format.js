@@ -32,4 +32,17 @@ export const sum = (numbers) => numbers.reduce((total, number) => total + number
 
 export const shortName = (stream) => stream.replace(/^default\//, "");
 
+export const fullName = (stream) => (stream.includes("/") ? stream : `default/${stream}`);
+
+// Letters that are typed as plain ones, and yet have no accent that Unicode can take off.
+const PLAIN_LETTERS = { ß: "ss", æ: "ae", œ: "oe", ø: "o", đ: "d", ð: "d", þ: "th", ł: "l", ı: "i", ς: "σ", "’": "'" };
+
+/** Without case and accents, for searching. */
+export const plain = (text) =>
+  text
+    .normalize("NFKD")
+    .toLowerCase()
+    .replace(/\p{Mark}/gu, "")
+    .replace(/[^ -~]/g, (letter) => PLAIN_LETTERS[letter] ?? letter);
+
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);

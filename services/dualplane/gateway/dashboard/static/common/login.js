@@ -1,5 +1,6 @@
 // Gets a token from the address, from this tab's storage or from the user, and finds out what it may do.
 
+import { address, href } from "./address.js";
 import { byId, onSubmit, patch } from "./dom.js";
 import { call, token } from "./gateway.js";
 
@@ -25,13 +26,16 @@ export async function logIn() {
 export function logOut(reason = "") {
   token.forget();
   sessionStorage.setItem(LOGOUT_REASON, reason);
+  if (!reason) history.replaceState(null, "", location.pathname); // Whoever was thrown out wants to come back.
   location.reload();
 }
 
 function takeTokenFromAddress() {
-  const given = new URLSearchParams(location.hash.slice(1)).get("token");
+  const { view, item, filters } = address();
+  const given = filters.token ?? new URLSearchParams(location.hash.slice(1)).get("token");
   if (given) {
-    history.replaceState(null, "", location.pathname);
+    const rest = filters.token ? href({ view, item, filters: { ...filters, token: null } }) : "";
+    history.replaceState(null, "", location.pathname + rest);
     token.set(given);
   }
   return given;

@@ -1,0 +1,80 @@
+// The first view: problems, cameras and the panels beside them, and over them one camera's details.
+
+import { Detail } from "../camera/detail.js";
+import { offerNewCamera } from "../camera/new-camera.js";
+import { Previews } from "../camera/previews.js";
+import { address, go, leaveItem } from "../common/address.js";
+import { byId, h, patch } from "../common/dom.js";
+import { fullName } from "../common/format.js";
+import { judged } from "../common/health.js";
+import { Grid } from "./grid.js";
+import { JobsPanel } from "./jobs.js";
+import { movesPanel } from "./moves.js";
+import { outcomesPanel } from "./outcomes.js";
+import { problemsPanel } from "./problems.js";
+import { summary } from "./summary.js";
+import { tenantsPanel } from "./tenants.js";
+import { WorkersPanel } from "./workers.js";
+
+const open = (stream) => go({ ...address(), view: "cameras", item: stream });
+
+function filter(text) {
+  go({ view: "cameras", filters: { filter: text } });
+  byId("cameras").scrollIntoView();
+}
+
+export class Board {
+  #status = null;
+  #wanted; // The camera that the address names, or null for none. Undefined once the dialog agrees.
+  #jobs = new JobsPanel();
+  #workers = null;
+  #grid;
+  #detail;
+
+  /** `refresh` asks for a new status at once. */
+  constructor(session, refresh) {
+    const previews = new Previews();
+    this.#grid = new Grid(session, previews, open);
+    this.#detail = new Detail(session, previews, refresh, () => leaveItem("cameras"));
+    if (session.may_edit) {
+      this.#workers = new WorkersPanel({ open, filter, refresh });
+      const showAdded = (stream) => {
+        refresh();
+        open(stream);
+      };
+      offerNewCamera(session, () => this.#status ?? { tenants: [], models: [] }, showAdded);
+    } else byId("workers").remove();
+    const jump = (section) => h("button", { onclick: () => section.scrollIntoView() }, section.ariaLabel);
+    patch(byId("sections"), [...document.querySelectorAll("aside section")].map(jump));
+  }
+
+  show(place) {
+    if (place) this.#grid.show(place.filters);
+    this.#wanted = place?.item ? fullName(place.item) : null;
+    this.#showWanted();
+  }
+
+  update(status) {
+    this.#status = status;
+    const streams = judged(status);
+    byId("problems").classList.toggle("is-bad", status.problems.length > 0);
+    patch(byId("problems"), problemsPanel(status, open));
+    patch(byId("summary"), summary(status, streams));
+    this.#workers?.update(status, streams);
+    patch(byId("moves"), movesPanel(streams));
+    patch(byId("outcomes"), outcomesPanel(streams));
+    patch(byId("tenants"), tenantsPanel(status.tenants));
+    this.#jobs.update(status.jobs);
+    this.#grid.update(streams);
+    this.#detail.update(streams);
+    this.#showWanted();
+  }
+
+  /** Not before the first status, or the camera would seem not to exist. */
+  #showWanted() {
+    if (this.#wanted === undefined || (this.#wanted && !this.#status)) return;
+    if (!this.#wanted) this.#detail.close();
+    else if (!byId("detail").open || this.#detail.picture.stream !== this.#wanted) this.#detail.open(this.#wanted);
+    this.#wanted = undefined;
+  }
+}

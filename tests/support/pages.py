@@ -1,0 +1,21 @@
+"""What the tests in a browser do with the dashboard's page."""
+
+PHONE = {"width": 375, "height": 800}
+
+
+def tile(page, name):
+    return page.locator(".tile").filter(has=page.get_by_role("button", name=name, exact=True))
+
+
+def tolerate(errors, words):
+    errors[:] = [error for error in errors if words not in error]
+
+
+def log_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+
+
+def show_status(page, status):
+    """For states that a real cluster takes long to reach."""
+    page.route("**/v1/status", lambda route: route.fulfill(json=status))
