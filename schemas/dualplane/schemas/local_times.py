@@ -1,8 +1,13 @@
 """Time zones and times of day, as users write them."""
 
+import difflib
+import functools
 import re
 from datetime import UTC, datetime, tzinfo
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+# The database has these as fixed offsets, which is rarely what is meant.
+_WITHOUT_SUMMER_TIME = {"EST": "America/New_York", "MST": "America/Denver", "GMT": "Europe/London"}
 
 
 def time_zone(name: str) -> tzinfo:
@@ -15,6 +20,27 @@ def time_zone(name: str) -> tzinfo:
         raise ValueError(
             f"{name[:70]!r} is not a known time zone; write one such as Europe/Berlin, UTC or +02:00"
         ) from None
+
+
+def time_zone_name(text: str) -> str:
+    """The proper spelling of a name that means the same on every machine."""
+    if re.fullmatch(r"[+-]\d\d(:?\d\d)?", text := text.strip()):
+        time_zone(text)
+        return text
+    names, typed = _names_by_lower_case(), text[:70].lower().replace(" ", "_")
+    if place := _WITHOUT_SUMMER_TIME.get(text.upper()):
+        raise ValueError(f"{text} has no daylight saving; name a place, such as {place}, or write UTC or an offset")
+    if typed in names:
+        return names[typed]
+    cities = {name.rpartition("/")[2]: name for name in sorted(names, reverse=True) if "/" in name}
+    close = difflib.get_close_matches(typed.rpartition("/")[2], cities, n=1, cutoff=0.8)
+    fix = f"did you mean {names[cities[close[0]]]}?" if close else "write one such as Europe/Berlin or UTC"
+    raise ValueError(f"{text[:70]!r} is not a known time zone; {fix}")
+
+
+@functools.cache
+def _names_by_lower_case() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones() - {"localtime", "Factory"}}
 
 
 def date_and_time(text: str) -> datetime:

@@ -285,3 +285,8 @@
   name: security/old
   selections: [{pattern: security/*, events: [enter], send: events, number: 0}]
   at: 1.7e+9
+- kind: site
+  v: 1
+  name: site
+  from_site: true
+  timezone: Europe/Berlin

@@ -8,10 +8,12 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
+from dualplane.schemas.local_times import time_zone_name
 from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.site.cameras import Polygon, SourceOptions
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
+from dualplane.schemas.site.schedules import Cooldown, Schedule
 from dualplane.schemas.units import DAY_S, Bytes, BytesPerSecond, Fraction, Seconds
 
 Delivery = Literal["live", "lossless"]
@@ -63,6 +65,10 @@ class ZoneSpec(PolygonSpec):
 
     dwell: Seconds | None = None
     """An object that stays so long gives one `dwell` event."""
+    schedule: Schedule | None = None
+    """When the zone is on, in the site's time zone. By default, always."""
+    cooldown: Cooldown | None = None
+    """For so long after an `enter` or a `dwell`, the next ones are muted: stored and counted, but not sent."""
 
 
 class MaskSpec(PolygonSpec):
@@ -355,6 +361,8 @@ class Site(Value):
     """All that a site file declares."""
 
     version: Literal[1] = 1
+    timezone: Annotated[str, AfterValidator(time_zone_name)] | None = None
+    """Such as Europe/Berlin. Schedules go by it, and so do the hours and days of counts."""
     tenants: dict[PlainName, TenantSpec] = {}
     models: dict[PlainName, ModelSpec] = {}
     streams: dict[ScopedName, StreamSpec] = {}

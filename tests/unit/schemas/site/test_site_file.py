@@ -64,9 +64,9 @@ SAVED_FORMS = {
     "empty section": SAMPLE + "subscriptions:\n",
     "upper case": SAMPLE.replace("lossless", "LOSSLESS").replace("250ms", "250 MS"),
     "quoted numbers": SAMPLE.replace("fps: 5", "fps: '5'").replace("version: 1", 'version: "1"'),
-    "json": SITE.model_dump_json(exclude={"streams": {"__all__": {"deadline"}}}).replace(
-        '"fps":5.0', '"fps":5.0,"deadline":"0.25s"'
-    ),
+    "json": SITE.model_dump_json(
+        exclude={"streams": {"__all__": {"deadline"}}, "tenants": {"__all__": {"history"}}}
+    ).replace('"fps":5.0', '"fps":5.0,"deadline":"0.25s"'),
 }
 
 
