@@ -98,6 +98,7 @@ class Gateway(Service[Never]):
         await self.server.stop()
         if parts := self._parts:
             await parts.producers.close_idle(idle_s=0)
+            await parts.history.close()
             await parts.health.leave(self.name)
 
     async def check_ready(self) -> None:

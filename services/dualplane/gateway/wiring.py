@@ -19,6 +19,7 @@ from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.previews import PreviewService
 from dualplane.gateway.health.disks import disk_problems
 from dualplane.gateway.health.probes import BacklogProbe, DiskProbe, QueueProbe, RabbitProbe
+from dualplane.gateway.history.service import HistoryReader
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
 from dualplane.gateway.outputs import OutputsClient
@@ -43,6 +44,7 @@ from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.files.model_folder import ModelFolder
+from dualplane.runtime.http.history import HistoryClient
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.pace import Pace
 from dualplane.runtime.service.settings import Settings
@@ -117,19 +119,21 @@ class Wiring:
         self.health = HealthMonitor(store, membership, self.brokers, quiet_queues, observe)
         status = StatusService(records, membership, self.health, backlogs, self.rpc)
         checkups = CheckupService(self.rpc, membership, topology, control)
+        keys = Keys.of("gateway", settings)
+        self.history = HistoryReader(HistoryClient(settings, keys), keys, records)
 
         # What a route may ask for, by its type.
         self.for_routes: list[object] = [
             *(self.authenticator, self.credentials, self.tokens),
             *(self.site, self.streams, self.subscriptions, workers, jobs, cameras),
-            *(self.producers, infer, previews, status, checkups),
+            *(self.producers, infer, previews, status, checkups, self.history),
             *(self.outputs, store, records, model_folder, job_files),
         ]
 
         # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.
         self.repair_queues = partial(repair_queues, writer, queues, topology, self.brokers)
         video_jobs = VideoJobController(writer, membership, job_files, data, spawn)
-        outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
+        outputs = OutputsController(writer, store, topology, queues, self.outputs, keys)
         self.store_changed = asyncio.Event()
 
         def repair(name: str, step: Callable[[], Awaitable[None]], **more: Any) -> Controller:

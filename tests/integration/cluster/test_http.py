@@ -7,6 +7,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
+from dualplane.schemas.api.picture_links import LINK_PATH
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from tests.support.samples.models import jpeg
 
@@ -19,7 +20,8 @@ def results_url(local, pattern):
 
 async def test_every_route_needs_a_token(local, http):
     document = (await http.get("/openapi.json")).json()
-    routes = [(method, re.sub(r"\{\w+\}", "x", path)) for path, each in document["paths"].items() for method in each]
+    paths = {path: each for path, each in document["paths"].items() if not path.startswith(LINK_PATH)}  # Signed.
+    routes = [(method, re.sub(r"\{\w+\}", "x", path)) for path, each in paths.items() for method in each]
     assert len(routes) > 10
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/nowhere")]:
         for header in ("", "Bearer wrong"):

@@ -52,6 +52,13 @@ class Caller:
         """Only such a caller can make the cluster open a file, a URL or a model."""
         return self.role == "admin" and self.tenant is None
 
+    @property
+    def party(self) -> str:
+        """Whose limits its requests count towards. A tenant gains nothing by making more tokens."""
+        if self.tenant is not None:
+            return f"tenant {self.tenant}"
+        return "the cluster's admins" if self.is_cluster_admin else "the cluster's services"
+
     def sees(self, tenant: str | None) -> bool:
         return bool(self.rights) and self.tenant in (None, tenant)
 

@@ -108,6 +108,8 @@ _FAULTS: Rules = (
     (r"(the token is revoked here), .*", r"\1, and will be on the broker once that answers"),
     (r"(output \S+ keeps what it has not sent), since .*", r"\1; `dualplane output list` says why"),
     (r"the gateway(?:'s disk| cannot write) .*", f"the cluster cannot store this at the moment; {_TELL}"),
+    (r"the history took over .*|the links of tenant \S+ may have .* at once; .*", _SAME),
+    (r"(?i).*history.*", f"the cluster's history does not answer at the moment; {_TELL}"),
     (r".*outputs service.*", f"the cluster cannot reach its outputs at the moment; {_TELL}"),
     (r".*\bNATS\b.*", f"the cluster cannot store or look up changes at the moment; {_TELL}"),
     (r".*\bRabbitMQ\b.*", f"the cluster's broker does not answer at the moment; {_TELL}"),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,6 +16,7 @@ from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.health.probes import DiskProbe
 from dualplane.gateway.http import (
     dashboard_routes,
+    history_routes,
     job_routes,
     output_routes,
     result_routes,
@@ -29,6 +31,17 @@ from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, mistake_in
 
+_ROUTES = (
+    status_routes,
+    site_routes,
+    stream_routes,
+    result_routes,
+    history_routes,
+    job_routes,
+    output_routes,
+    token_routes,
+)
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}}
 _DISK_FULL = (
     "a disk of the cluster is full, so nothing can be stored; "
     "make room on the one that `dualplane status --problems` shows an admin, and try again"
@@ -39,13 +52,9 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for routes in (status_routes, site_routes, stream_routes, result_routes, job_routes, output_routes, token_routes):
-        app.include_router(
-            routes.router,
-            prefix="/v1",
-            dependencies=[Depends(BEARER)],
-            responses={"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}},
-        )
+    for routes in _ROUTES:
+        app.include_router(routes.router, prefix="/v1", dependencies=[Depends(BEARER)], responses=_ERRORS)
+    app.include_router(history_routes.links, responses=_ERRORS)
     app.include_router(result_routes.sockets, prefix="/v1")
     app.include_router(job_routes.for_services, prefix="/v1")
     return app
@@ -66,7 +75,8 @@ def create_app(
 
 async def _answer(disks: DiskProbe, request: Request, error: Exception) -> Response:
     match error:
-        case Unavailable() if await disks.any_stops_changes():  # Whatever failed, that is what to fix first.
+        # Whatever failed, that is what to fix first.
+        case Unavailable() if hasattr(request.state, "caller") and await disks.any_stops_changes():
             return error_response(Unavailable(_DISK_FULL))
         case DualplaneError():
             return error_response(error_for(getattr(request.state, "caller", None), error))

@@ -7,10 +7,11 @@ from collections.abc import Container
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dualplane.gateway.auth.access import Authenticator, Caller
+from dualplane.gateway.auth.access import Authenticator
 from dualplane.gateway.http.errors import error_response
 from dualplane.runtime.http.budget import Budget, Reservation, receive_up_to, receive_within
 from dualplane.runtime.http.server import CONNECTION, PIECE_BYTES, body_length, connection_limit
+from dualplane.schemas.api.picture_links import LINK_PATH
 from dualplane.schemas.errors import DualplaneError, TooLarge
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
 
@@ -28,7 +29,7 @@ class AuthMiddleware:
     def __init__(
         self, app: ASGIApp, authenticator: Authenticator, replies: Counter[int], public: Container[str]
     ) -> None:
-        """Anyone may fetch the paths in `public`."""
+        """Anyone may fetch the paths in `public`, and links to pictures."""
         self._public = public
         self._replies = replies
         self._app = app
@@ -41,8 +42,15 @@ class AuthMiddleware:
                 self._replies[message["status"]] += 1
             await send(message)
 
-        is_public = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._public
-        await (self._app if is_public else self._admit)(scope, receive, send_and_count)
+        only_reads = scope.get("method") in ("GET", "HEAD")
+        if only_reads and scope["path"] in self._public:
+            await self._app(scope, receive, send_and_count)
+        elif only_reads and scope["path"].startswith(f"{LINK_PATH}/"):
+            # Its route checks the signature at once, so a false link holds nothing of these limits.
+            tenant = scope["path"].removeprefix(f"{LINK_PATH}/").partition("/")[0]
+            await self._limits.serve(self._app, f"the links of tenant {tenant}", scope, receive, send_and_count)
+        else:
+            await self._admit(scope, receive, send_and_count)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
@@ -51,15 +59,8 @@ class AuthMiddleware:
         except DualplaneError as error:
             await error_response(error)(scope, receive, send)
             return
-        scope["state"][CONNECTION].belongs_to(_party(caller))
-        await self._limits.serve(self._app, _party(caller), scope, receive, send)
-
-
-def _party(caller: Caller) -> str:
-    """Whose limits a request counts towards. A tenant gains nothing by making more tokens."""
-    if caller.tenant is not None:
-        return f"tenant {caller.tenant}"
-    return "the cluster's admins" if caller.is_cluster_admin else "the cluster's services"
+        scope["state"][CONNECTION].belongs_to(caller.party)
+        await self._limits.serve(self._app, caller.party, scope, receive, send)
 
 
 def _token(connection: HTTPConnection) -> str | None:

@@ -18,6 +18,7 @@ Answer = TypeVar("Answer", bound=HistoryAnswer)
 QUERY_TIMEOUT_S: Final = 20.0
 _CONNECT_TIMEOUT_S = 2.0
 _OUT_OF_REACH = "the history service does not answer; see `dualplane status --problems`, and try again"
+_TOO_SLOW = f"the history took over {QUERY_TIMEOUT_S:g} s to answer; ask for a shorter time or fewer streams"
 _WRONG_KEY = "the history service has another key; restart it with the gateway's DUALPLANE_HISTORY_KEY"
 
 
@@ -34,7 +35,10 @@ class HistoryClient:
 
     async def ask(self, topic: str, query: HistoryQuery, answer: type[Answer]) -> Answer:
         """`topic` is `events`, `counts`, `uptime` or `outcomes`."""
-        return answer.model_validate_json(await self._call(f"/{topic}", QUERY_TIMEOUT_S, query.model_dump_json()))
+        return answer.model_validate_json(await self.ask_for_json(topic, query))
+
+    async def ask_for_json(self, topic: str, query: HistoryQuery) -> bytes:
+        return await self._call(f"/{topic}", QUERY_TIMEOUT_S, query.model_dump_json())
 
     async def picture(self, tenant: str, picture: str, *, wait_s: float = 0.0) -> bytes:
         """An alarm can overtake its picture, so the service waits so long for one that it lacks."""
@@ -63,6 +67,8 @@ class HistoryClient:
             if reply.is_success:
                 return content
             error = ErrorBody.model_validate_json(content).error
+        except TimeoutError:
+            raise Unavailable(_OUT_OF_REACH if body is None else _TOO_SLOW) from None
         except (httpx.HTTPError, OSError, ValueError):
             raise Unavailable(_OUT_OF_REACH) from None
         if reply.status_code == httpx.codes.UNAUTHORIZED:

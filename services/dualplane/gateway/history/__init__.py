@@ -1,0 +1,1 @@
+"""Questions to the history service: who may ask what, and how times and cursors are read."""
