@@ -1,0 +1,1 @@
+"""The history's database: SQLite or PostgreSQL, through SQLAlchemy. Its calls block."""
