@@ -56,12 +56,12 @@ def report(text: Report) -> None:
 def report_reply(reply: BaseModel | dict[str, Any], text: Report, *, as_json: bool, **dump_options: Any) -> None:
     """Prints the reply as JSON, or else the text that says the same to a person."""
     if as_json:
-        print(_json_of(reply, **dump_options) if isinstance(reply, BaseModel) else json.dumps(reply), flush=True)
+        print(json_of(reply, **dump_options) if isinstance(reply, BaseModel) else json.dumps(reply), flush=True)
     else:
         report(text)
 
 
-def _json_of(reply: BaseModel, **dump_options: Any) -> str:
+def json_of(reply: BaseModel, **dump_options: Any) -> str:
     """Its reader expects UTF-8, which ASCII is too."""
     try:
         return reply.model_dump_json(ensure_ascii=stdout.encoding != "utf-8", **dump_options)

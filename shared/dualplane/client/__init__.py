@@ -3,6 +3,7 @@
 from dualplane.client import blocking
 from dualplane.client.cluster import Cluster, connect
 from dualplane.client.stream import Stream
+from dualplane.schemas.api.history import Counts, EventPage, Outcomes, StoredEvent, Uptime
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.api.status import Explanation, Status
 from dualplane.schemas.api.usage import UsageReport
@@ -21,21 +22,26 @@ from dualplane.schemas.wire.results import Classification, Detection, Event, Res
 __all__ = [
     "Classification",
     "Cluster",
+    "Counts",
     "Detection",
     "DualplaneError",
     "Event",
+    "EventPage",
     "Explanation",
     "Forbidden",
     "InvalidInput",
     "Job",
     "NotFound",
+    "Outcomes",
     "Refused",
     "Result",
     "Status",
+    "StoredEvent",
     "Stream",
     "TooLarge",
     "Unauthorized",
     "Unavailable",
+    "Uptime",
     "UsageReport",
     "blocking",
     "connect",

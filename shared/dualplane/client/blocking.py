@@ -171,6 +171,12 @@ class Cluster(_Wrapper):
     subscriptions = _blocking(AsyncCluster.subscriptions)
     explain = _blocking(AsyncCluster.explain)
     usage = _blocking(AsyncCluster.usage)
+    events = _iterating(AsyncCluster.events)
+    event_page = _blocking(AsyncCluster.event_page)
+    picture = _blocking(AsyncCluster.picture)
+    counts = _blocking(AsyncCluster.counts)
+    uptime = _blocking(AsyncCluster.uptime)
+    outcomes = _blocking(AsyncCluster.outcomes)
     delete_stream = _blocking(AsyncCluster.delete_stream)
     delete_subscription = _blocking(AsyncCluster.delete_subscription)
 

@@ -7,8 +7,10 @@ import os
 from collections.abc import AsyncIterator, Callable
 from datetime import date
 from pathlib import Path
+from typing import Literal
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
+from dualplane.client.history import BEHIND, Names, Order, When, history_query
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
 from dualplane.client.stream import GatewayRunManager, Stream, reporting_blockage
@@ -17,13 +19,15 @@ from dualplane.runtime.data.brokers import DataPlanes, close_all
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.runtime.net.addresses import apply_lanes
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api import bodies
+from dualplane.schemas.api.history import MAX_EVENTS_A_PAGE, Counts, EventPage, Outcomes, StoredEvent, Uptime
 from dualplane.schemas.api.status import Explanation, Status, SubscriptionList, SubscriptionStatus
 from dualplane.schemas.api.usage import Period, UsageReport
-from dualplane.schemas.errors import DualplaneError, validated
-from dualplane.schemas.names import checked, scoped_name, subscription_name
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, validated
+from dualplane.schemas.names import checked, scoped_name, subscription_name, tenant_of
 from dualplane.schemas.site.spec import Delivery
-from dualplane.schemas.wire.results import Result
+from dualplane.schemas.wire.results import Event, Result
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,8 @@ _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
 _STATUS_TIMEOUT_S = 10.0
 """The gateway answers from memory, so one that takes longer is stuck."""
+_PICTURE_LAG_S = 60.0
+"""The picture of an older event is not waited for."""
 
 
 @contextlib.asynccontextmanager
@@ -155,6 +161,104 @@ class Cluster:
         return await self._gateway.ask(
             UsageReport, "GET", "usage", query=period.model_dump(mode="json", exclude_none=True)
         )
+
+    async def events(
+        self,
+        stream: str | None = None,
+        *,
+        since: When = None,
+        until: When = None,
+        type: Names = None,
+        zone: Names = None,
+        line: Names = None,
+        label: Names = None,
+        muted: bool = False,
+        order: Order = "newest",
+        limit: int | None = None,
+    ) -> AsyncIterator[StoredEvent]:
+        """Iterates over the stored events of the streams that match `stream`: all of them, or the first `limit`.
+
+        A time is a `datetime`, a whole `date`, an age, a Unix time, or text such as `03:10`, `yesterday` or `2h`.
+        Without a time zone it is in the site's. `muted` adds those that a zone's cool-down held back.
+        """
+        filters = {"type": type, "zone": zone, "line": line, "label": label}
+        query, count = history_query(stream, since, until, **filters, muted=muted, order=order), 0
+        while count != limit:
+            query["limit"] = str(MAX_EVENTS_A_PAGE if limit is None else min(limit - count, MAX_EVENTS_A_PAGE))
+            page = await self._gateway.ask(EventPage, "GET", "events", query=query)
+            if page.behind and not count:
+                log.warning(BEHIND)
+            for event in page.events:
+                yield event
+            if page.next is None:
+                return
+            query["cursor"], count = page.next, count + len(page.events)
+
+    async def event_page(
+        self,
+        stream: str | None = None,
+        *,
+        since: When = None,
+        until: When = None,
+        type: Names = None,
+        zone: Names = None,
+        line: Names = None,
+        label: Names = None,
+        muted: bool = False,
+        order: Order = "newest",
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> EventPage:
+        """One page of `events`. For the next, give its `next` as `cursor`, and the other arguments as before."""
+        filters = {"type": type, "zone": zone, "line": line, "label": label}
+        query = history_query(stream, since, until, **filters, muted=muted, order=order, limit=limit, cursor=cursor)
+        return await self._gateway.ask(EventPage, "GET", "events", query=query)
+
+    async def picture(self, event: Event, *, stream: str | None = None) -> bytes:
+        """A JPEG of the event's frame. An event from `subscribe` also needs its result's `stream`."""
+        if isinstance(event, StoredEvent):
+            stream = event.stream
+        if stream is None:
+            raise InvalidInput("this event does not name its stream; add stream=result.stream")
+        if event.picture is None:
+            raise NotFound("this event has no picture; look at `event.picture` first")
+        is_old = isinstance(event, StoredEvent) and wall_s() - event.captured_at > _PICTURE_LAG_S
+        path = route("pictures", f"{tenant_of(checked(scoped_name, stream))}/{event.picture}")
+        return await self._gateway.call("GET", path, query={"wait_s": "0"} if is_old else None)
+
+    async def counts(
+        self,
+        stream: str | None = None,
+        *,
+        since: When = None,
+        until: When = None,
+        by: Literal["hour", "day"] = "hour",
+        zone: Names = None,
+        line: Names = None,
+        label: Names = None,
+        total: bool = False,
+    ) -> Counts:
+        """Visits and crossings, by default today's. A figure is None, and not zero, if nothing was watched then.
+
+        `total` adds up the zones and lines of one name over all the streams.
+        """
+        query = history_query(stream, since, until, by=by, zone=zone, line=line, label=label, total=total)
+        return await self._gateway.ask(Counts, "GET", "counts", query=query)
+
+    async def uptime(self, stream: str | None = None, *, since: When = None, until: When = None) -> Uptime:
+        """For how long each stream was up, and when and why it was down. By default, today."""
+        return await self._gateway.ask(Uptime, "GET", "uptime", query=history_query(stream, since, until))
+
+    async def outcomes(
+        self,
+        stream: str | None = None,
+        *,
+        since: When = None,
+        until: When = None,
+        by: Literal["total", "stream", "minute"] = "stream",
+    ) -> Outcomes:
+        """How many frames had each status. By default, today."""
+        return await self._gateway.ask(Outcomes, "GET", "outcomes", query=history_query(stream, since, until, by=by))
 
     async def delete_stream(self, stream: str, *, force: bool = False) -> None:
         """Deletes the stream `TENANT/NAME`. Without `force`, it is refused while lossless frames are waiting."""

@@ -20,6 +20,7 @@ from dualplane.schemas.names import name_of, tenant_of
 from dualplane.schemas.refusals import unwritable
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Query = Mapping[str, str | bool | list[str]]
 
 TIMEOUT_S = 30.0
 MODEL_TIMEOUT_S = 1800.0
@@ -74,7 +75,7 @@ class GatewayClient:
         path: str,
         body: BaseModel | bytes | None = None,
         *,
-        query: Mapping[str, str | bool] | None = None,
+        query: Query | None = None,
         timeout_s: float = TIMEOUT_S,
     ) -> Reply:
         """Like `call`, and parses the answer as `reply`."""
@@ -90,7 +91,7 @@ class GatewayClient:
         path: str,
         body: BaseModel | bytes | AsyncIterable[bytes] | None = None,
         *,
-        query: Mapping[str, str | bool] | None = None,
+        query: Query | None = None,
         timeout_s: float = TIMEOUT_S,
         size_bytes: int | None = None,
     ) -> bytes:

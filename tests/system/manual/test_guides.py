@@ -64,6 +64,13 @@ def test_events(reader, camera):
     assert json.loads(output_of(printed, "dualplane tail entrance"))["detections"][0]["classes"]
 
 
+def test_history(reader):
+    printed = reader.follow("docs/guides/history.md")
+    assert "default/yard" in printed["dualplane uptime --since 7d"]
+    assert ",default/yard,enter,dock," in (reader.folder / "visitors.csv").read_text()
+    assert list((reader.folder / "visitors").glob("*.jpg"))
+
+
 async def test_outputs(reader):
     async with receiving() as receiver:
         # The MQTT output only has to be accepted: tests/integration/outputs has the broker's side.

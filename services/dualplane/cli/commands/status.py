@@ -1,9 +1,7 @@
 """`dualplane status`, `explain` and `usage`: reports on the cluster, on one stream, and on what tenants used."""
 
-import calendar
 import csv
 import io
-import re
 import time
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,6 +10,7 @@ import typer
 from rich.filesize import decimal
 
 from dualplane.cli.terminal import Json, Report, counted, moment, report_reply, span, table
+from dualplane.cli.views.spreadsheets import as_text
 from dualplane.cli.views.tables import describe_problem, jobs_table, subscriptions_table
 from dualplane.client import Explanation, InvalidInput, Status, UsageReport
 from dualplane.client.blocking import connect
@@ -20,10 +19,6 @@ from dualplane.schemas.control.heartbeat import RECENT_S
 from dualplane.schemas.limits import format_size
 
 _BAR_CELLS = 20
-
-_MONTHS = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:], "sept"])
-# What a spreadsheet would take for a formula, a number, a truth value or a date.
-_NOT_TAKEN_AS_TEXT = re.compile(rf"\W.*|\d[\d.e-]*|true|false|(?=.*\d)[\d.-]*({_MONTHS})[\d.-]*", re.IGNORECASE)
 
 
 def status(
@@ -192,7 +187,7 @@ def to_csv(used: UsageReport) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["since", "until", "tenant", "frames", "bytes", "device_s", *(f"device_s:{d}" for d in devices)])
     for row in used.rows:
-        tenant = f"'{row.tenant}" if _NOT_TAKEN_AS_TEXT.fullmatch(row.tenant) else row.tenant
+        tenant = as_text(row.tenant)
         seconds = [f"{each:.6f}" for each in (row.device_s, *(row.by_device.get(device, 0) for device in devices))]
         writer.writerow([row.day or used.since, row.day or used.until, tenant, row.frames, row.bytes, *seconds])
     return text.getvalue()

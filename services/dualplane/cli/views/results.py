@@ -23,7 +23,8 @@ def findings(result: Result) -> str:
 
 
 def report_result(result: Result, *, as_json: bool) -> None:
-    events = "".join(f"  [{_event_text(event)}]" for event in result.events)
+    texts = [*map(_live_text, result.events), *(_live_text(event, muted=True) for event in result.muted)]
+    events = "".join(f"  [{text}]" for text in texts)
     frame = f"{_local_time(result.captured_at)}  {result.stream}  #{result.seq}"
     report_reply(result, f"{frame}  {result.status}  {findings(result)}{events}", as_json=as_json)
 
@@ -36,10 +37,17 @@ def _local_time(unix_s: float | None) -> str:
     return _NO_TIME
 
 
-def _event_text(event: Event) -> str:
+def _live_text(event: Event, *, muted: bool = False) -> str:
+    """Just after a crash, an event may be of an earlier frame than its result."""
+    return event_text(event, muted=muted) + (f", in frame #{event.seq}" if event.seq is not None else "")
+
+
+def event_text(event: Event, *, muted: bool) -> str:
     words = (event.label, event.type, event.zone, event.line, event.direction, event.state)
     lasted = None if event.seconds is None else f"after {'at least ' * (event.seen is False)}{event.seconds:.1f} s"
     text = " ".join(filter(None, (*words, lasted)))
     if event.seen is False:
         text += ", end not seen"
+    if muted:
+        text += ", muted"
     return f"{text}: {event.reason}" if event.reason else text

@@ -36,3 +36,8 @@ def test_a_frame_with_no_time_that_can_be_shown_keeps_the_columns(capsys, captur
 )
 def test_a_leave_says_if_its_end_was_not_seen_and_why(capsys, fields, words):
     assert line(capsys, events=[Event(label="person", zone="porch", **fields)]).endswith(f"[person {words}]")
+
+
+def test_a_line_marks_events_that_are_muted_or_of_an_earlier_frame(capsys):
+    late, muted = Event(type="leave", zone="porch", seq=3), Event(type="enter", zone="porch", picture="a" * 32)
+    assert line(capsys, events=[late], muted=[muted]).endswith("[leave porch, in frame #3]  [enter porch, muted]")
