@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, tzinfo
 from functools import partial
 
 from dualplane.runtime.data.plane import Consumer, DataPlane, Delivered, Locked
@@ -13,6 +14,7 @@ from dualplane.schemas.codec import Malformed
 from dualplane.schemas.control.heartbeat import StreamReport, StreamState
 from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.local_times import time_zone
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpoint
 from dualplane.schemas.wire.queues import frame_queue
@@ -151,7 +153,7 @@ class StreamConsumer:
         """A stream that is running stays on its former models until these are warm."""
         self.assignment = assignment
         models = {name: self._context.registry.get(record) for name, record in assignment.models.items()}
-        self.plan = plan_stages(assignment.spec, models)
+        self.plan = plan_stages(assignment.spec, models)._replace(timezone=_timezone_of(assignment))
 
     @property
     def _cold(self) -> LoadedModel | None:
@@ -315,3 +317,12 @@ class StreamConsumer:
             log.warning("%s is not running: %s", name, trouble, extra={"stream": name})
         if self._state() != state:
             self._context.on_change()
+
+
+def _timezone_of(assignment: StreamAssignment) -> tzinfo:
+    try:
+        return time_zone(assignment.timezone)
+    except ValueError:  # The gateway has newer time zones than this box, which must not stop its other streams.
+        message = "the schedules of %s go by UTC, since this box lacks the time zone %s; upgrade its tzdata"
+        log.error(message, assignment.stream, assignment.timezone, extra={"stream": assignment.stream})
+        return UTC

@@ -100,7 +100,7 @@ class Pipeline:
         stream = buffer.stream
         if any(getattr(stream.spec, key) != getattr(plan.spec, key) for key in _TILE_COST_KEYS):
             stream.stats.tile_runs = None
-        stream.spec = plan.spec
+        stream.spec, stream.timezone = plan.spec, plan.timezone
         stream.stats.set_added_stages(stage.name for stage in plan.stages)
         key = (plane, stream.tenant, stream.spec.delivery)
         if key not in self._publishers:

@@ -25,6 +25,8 @@ class StreamAssignment(Value):
     spec: StreamSpec
     models: dict[str, ModelRecord]
     """All that `spec` names, by name."""
+    timezone: str = "UTC"
+    """The one that the schedules of its zones go by."""
     moving_to: str | None = None
     sealed: bytes | None = Field(None, repr=False)
     """The camera's secrets, for an ingest service alone."""

@@ -84,6 +84,8 @@ class StreamRecord(RecordWithSecrets, DesiredRecord):
     spec: StreamSpec
     drawn_zones: tuple[str, ...] = ()
     """Those of its zones that come from the dashboard, and not from a site file."""
+    timezone: str | None = None
+    """Only of a video job's stream, whose schedules go by the job's time zone and not by the site's."""
 
 
 class SubscriptionRecord(DesiredRecord):

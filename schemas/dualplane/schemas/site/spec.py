@@ -294,6 +294,10 @@ class StreamSpec(SourceOptions):
         return self.track or bool(self.zones or self.lines)
 
     @property
+    def scheduled_zones(self) -> list[str]:
+        return [name for name, zone in self.zones.items() if zone.schedule]
+
+    @property
     def tile_settings(self) -> TileSettings | None:
         return _DEFAULT_TILES if self.tiles is True else self.tiles or None
 

@@ -95,6 +95,10 @@ class Occupant(Value):
     """There has been an outage since it was last seen inside."""
     unwatched_s: float = 0.0
     """Of the time since `seen_at`, how much went by in outages."""
+    muted: bool = False
+    """Its `enter` was, and so its `leave` will be."""
+    last_box: Box | None = None
+    """Only if it came in out of sight: where it was seen before. Then `box` is where it went."""
     entered: bool = True
     """Only version 0.1 kept objects that were yet to enter, with the two counts below."""
     times_inside: int = 0
@@ -111,6 +115,15 @@ class LineSide(Value):
     seen_at: float
 
 
+class LastAlarm(Value):
+    """A zone's last `enter` or `dwell` that was not muted, for as long as its cool-down lasts."""
+
+    zone: str
+    type: str
+    at: float
+    """The `captured_at` of its frame."""
+
+
 class RegionState(Value):
     """Which objects are in a stream's zones, and on which side of its lines."""
 
@@ -118,6 +131,9 @@ class RegionState(Value):
     captured_at: float | None = None
     occupants: list[Occupant] = []
     sides: list[LineSide] = []
+    alarms: list[LastAlarm] = []
+    scheduled_at: float | None = None
+    """The `captured_at` of the last frame, of any status, that the zones' schedules were held against."""
 
 
 class Scene(Value):
@@ -154,8 +170,9 @@ class Tracking(Value):
     watching: RegionState = RegionState()
     postponed: list[Event] = []
     """Events that wait for a frame which no earlier owner can have answered."""
+    postponed_muted: list[Event] = []
     events: int = 0
-    """How many it has given so far."""
+    """How many it has given so far, muted or not."""
 
     @property
     def recency(self) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpo
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
 from dualplane.vision.events.detect import end_visits
+from dualplane.vision.events.reporting import last_frame_size, report_events
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +48,15 @@ def last_outcomes(stream: str, left: QueueLeftovers, reason: str) -> list[Result
 
 def closing_result(stream: str, tracking: Tracking, now: float) -> Result | None:
     """It has a run of its own, since the producer may have given the next `seq` to a frame."""
-    events = [*tracking.postponed, *end_visits(tracking.watching, DELETED)[1]]
-    if not events or tracking.position is None:
+    (after, ended), size = end_visits(tracking.watching, DELETED), last_frame_size(tracking)
+    leaves = report_events(ended, after, [], size)
+    events, muted = [*tracking.postponed, *leaves.events], [*tracking.postponed_muted, *leaves.muted]
+    if not (events or muted) or tracking.position is None:
         return None
-    run = f"{tracking.position.run}-end"
+    run, (width, height) = f"{tracking.position.run}-end", size or (None, None)
+    result = Result(stream=stream, run=run, seq=0, status=OFFLINE, reason=DELETED, captured_at=now)
     return with_event_ids(
-        Result(stream=stream, run=run, seq=0, status=OFFLINE, reason=DELETED, captured_at=now, events=events)
+        result.model_copy(update={"width": width, "height": height, "events": events, "muted": muted})
     )
 
 
@@ -72,7 +76,8 @@ async def would_lose_leave_events(planes: DataPlanes, stream: str, queue: Queue)
 
     async def probe(plane: DataPlane) -> bool:
         saved = await _read_checkpoint(plane, queue)
-        if saved is None or closing_result(stream, saved.tracking, wall_s()) is None:
+        closing = saved and closing_result(stream, saved.tracking, wall_s())
+        if not (closing and closing.events):
             return False
         return not await _publish(plane, stream, [])
 
@@ -138,7 +143,8 @@ async def _read_checkpoint(plane: DataPlane, queue: Queue) -> Checkpoint | None:
 
 async def _publish(plane: DataPlane, stream: str, outcomes: list[Result | Gap]) -> bool:
     """False if a subscription was full."""
-    key, has_events = routing_key(stream), any(isinstance(each, Result) and each.events for each in outcomes)
+    key = routing_key(stream)
+    has_events = any(isinstance(each, Result) and (each.events or each.muted) for each in outcomes)
     keys = [key, events_key(key)] if has_events else [key]
     try:
         await plane.publish(tenant_of(stream), keys, encode(ResultBatch(outcomes=outcomes)), persistent=True)

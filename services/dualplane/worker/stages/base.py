@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
 from typing import Any, NamedTuple
 
 from pydantic import JsonValue
@@ -30,6 +31,7 @@ class StagePlan(NamedTuple):
     needs_pixels: bool
     tile_cache: TileCache | None = None
     """Only with moving tiles. It is no state of the stream: an empty one gives the same results."""
+    timezone: tzinfo = UTC
 
     @property
     def max_batch(self) -> int:
@@ -148,6 +150,8 @@ class OrderedFrame:
     number: int | None = None
     """The tracker's own count of frames."""
     after_outage: bool = False
+    timezone: tzinfo = UTC
+    """The one that the zones' schedules go by."""
 
 
 class OrderedStage(ABC):

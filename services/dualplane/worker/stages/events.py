@@ -3,8 +3,9 @@
 from typing import Any
 
 from dualplane.schemas.wire.checkpoint import RegionState, Tracking
-from dualplane.schemas.wire.results import OFFLINE, Event
-from dualplane.vision.events.detect import detect_events, end_visits, interrupt
+from dualplane.schemas.wire.results import OFFLINE, OK, Event, Result
+from dualplane.vision.events.detect import detect_events, end_visits, follow_schedules, interrupt
+from dualplane.vision.events.reporting import FrameEvents, RawEvent, last_frame_size, report_events
 from dualplane.vision.tracking.sightings import Sighting
 from dualplane.worker.stages.base import OrderedFrame, OrderedStage
 
@@ -18,28 +19,44 @@ class EventsStage(OrderedStage):
 
     def __init__(self, saved: Tracking) -> None:
         self._watching = saved.watching
-        self._postponed = saved.postponed
+        self._postponed = FrameEvents(saved.postponed, saved.postponed_muted)
+        self._frame_size = last_frame_size(saved)
 
     def wants(self, frame: OrderedFrame) -> bool:
-        return (frame.has_tracker or bool(self._postponed)) and not frame.is_stranded
+        return (frame.has_tracker or any(self._postponed)) and not frame.is_stranded
 
     def run(self, frame: OrderedFrame) -> None:
-        events = [*self._postponed, *self._new_events(frame)]
-        must_wait = frame.may_be_repeat and not frame.is_last and len(events) <= _MOST_POSTPONED
-        self._postponed = events if must_wait else []
-        if events and not must_wait:
-            frame.result = frame.result.model_copy(update={"events": [*frame.result.events, *events]})
+        result, waiting = frame.result, self._postponed
+        if result.status == OK and result.width and result.height:
+            self._frame_size = result.width, result.height
+        raw = self._new_events(frame)
+        if not (raw or any(waiting)):
+            return
+        new = report_events(raw, self._watching, result.detections, self._frame_size)
+        if frame.may_be_repeat and not frame.is_last and sum(map(len, (*waiting, *new))) <= _MOST_POSTPONED:
+            events, muted = (_with_their_frame(each, result) for each in new)
+            self._postponed = FrameEvents([*waiting.events, *events], [*waiting.muted, *muted])
+        else:
+            self._postponed = FrameEvents([], [])
+            events, muted = [*result.events, *waiting.events, *new.events], [*waiting.muted, *new.muted]
+            frame.result = result.model_copy(update={"events": events, "muted": muted})
 
     def state(self) -> dict[str, Any]:
-        return {"watching": self._watching, "postponed": self._postponed}
+        return {
+            "watching": self._watching,
+            "postponed": self._postponed.events,
+            "postponed_muted": self._postponed.muted,
+        }
 
     @property
     def is_empty(self) -> bool:
-        return not (self._watching.occupants or self._postponed)
+        return not (self._watching.occupants or any(self._postponed))
 
-    def _new_events(self, frame: OrderedFrame) -> list[Event]:
+    def _new_events(self, frame: OrderedFrame) -> list[RawEvent]:
         spec = frame.spec
         self._watching, events = end_visits(self._watching, "its zone was removed", but_in=spec.zones)
+        self._watching, ended = follow_schedules(self._watching, spec, frame.timezone, frame.result.captured_at)
+        events += ended
         if frame.sightings is not None and (spec.zones or spec.lines):
             events += self._watch(frame, frame.sightings, after_outage=frame.after_outage)
         elif frame.result.status == OFFLINE:  # Time in which the camera saw nothing counts for no dwell and no absence.
@@ -50,8 +67,12 @@ class EventsStage(OrderedStage):
             self._watching = RegionState()
         return events
 
-    def _watch(self, frame: OrderedFrame, sightings: list[Sighting], *, after_outage: bool) -> list[Event]:
+    def _watch(self, frame: OrderedFrame, sightings: list[Sighting], *, after_outage: bool) -> list[RawEvent]:
         self._watching, events = detect_events(
-            self._watching, frame.spec, frame.result, sightings, after_outage=after_outage
+            self._watching, frame.spec, frame.timezone, frame.result, sightings, after_outage=after_outage
         )
         return events
+
+
+def _with_their_frame(events: list[Event], result: Result) -> list[Event]:
+    return [each.model_copy(update={"seq": result.seq, "captured_at": result.captured_at}) for each in events]

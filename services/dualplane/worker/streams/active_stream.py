@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
 from typing import Any, NamedTuple
 
 from dualplane.policy.batching.fair_queue import jobs_payer
@@ -74,6 +75,7 @@ class ActiveStream:
     def __init__(self, name: str, spec: StreamSpec, stats: StreamStats) -> None:
         self.name = name
         self.spec = spec
+        self.timezone: tzinfo = UTC
         self.stats = stats
         self.tenant = tenant_of(name)
         self.is_video_job = bool(job_of(name))

@@ -179,6 +179,7 @@ class ResultQueue:
         if isinstance(outcome, Gap):
             return outcome
         frame = OrderedFrame(outcome, self.stream.spec, delivery.to_track, delivery.is_last, delivery.is_left_over)
+        frame.timezone = self.stream.timezone
         frame.may_be_repeat = not self._inherited_all and (delivery.redelivered or self._maybe_resent > 0)
         if self._maybe_resent and delivery.ends_message and not delivery.redelivered:
             self._maybe_resent -= 1

@@ -7,7 +7,14 @@ from typing import TypeVar, cast
 from dualplane.policy.cluster.secret_fields import without_camera_secrets
 from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.records.base import Record
-from dualplane.schemas.records.cluster import Assignment, DrainRecord, ModelRecord, ProfileRecord, StreamRecord
+from dualplane.schemas.records.cluster import (
+    Assignment,
+    DrainRecord,
+    ModelRecord,
+    ProfileRecord,
+    SiteRecord,
+    StreamRecord,
+)
 
 R = TypeVar("R", bound=Record)
 
@@ -95,7 +102,14 @@ class Records:
             self.revision(StreamRecord, stream) or 0,
             self.revision(Assignment, stream) or 0,
             *(self.revision(ModelRecord, model) or 0 for model in (record.spec.models if record else ())),
+            (self.revision(SiteRecord, "site") or 0) if record and _goes_by_site_time(record) else 0,
         )
+
+    @property
+    def timezone(self) -> str | None:
+        """The site's, if a site file has given one."""
+        site = self.of(SiteRecord).get("site")
+        return site.timezone if site else None
 
     def models_of(self, stream: StreamRecord) -> dict[str, ModelRecord]:
         """By name, without any that is gone."""
@@ -113,5 +127,10 @@ class Records:
             spec=record.spec if role == "ingest" else without_camera_secrets(record.spec),
             sealed=record.sealed if role == "ingest" else None,
             models=models,
+            timezone=record.timezone or self.timezone or "UTC",
             moving_to=move.target if move else None,
         )
+
+
+def _goes_by_site_time(stream: StreamRecord) -> bool:
+    return stream.timezone is None and bool(stream.spec.zones and stream.spec.scheduled_zones)

@@ -1,11 +1,14 @@
 """One frame's step for all of a stream's zones and lines, and the visits that end without one. Pure."""
 
 from collections.abc import Container, Sequence
+from datetime import tzinfo
 
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import RegionState
-from dualplane.schemas.wire.results import STILL, Event, Result
+from dualplane.schemas.wire.results import STILL, Result
 from dualplane.vision.events.lines import update_line
+from dualplane.vision.events.reporting import RawEvent
+from dualplane.vision.events.timing import new_alarms, still_cooling, was_off_between, zones_on
 from dualplane.vision.events.zones import cut_short, update_zone
 from dualplane.vision.tracking.sightings import Sighting
 
@@ -16,8 +19,14 @@ _LONGEST_STEP_S = 3600.0
 
 
 def detect_events(
-    state: RegionState, spec: StreamSpec, result: Result, sightings: Sequence[Sighting], *, after_outage: bool
-) -> tuple[RegionState, list[Event]]:
+    state: RegionState,
+    spec: StreamSpec,
+    timezone: tzinfo,
+    result: Result,
+    sightings: Sequence[Sighting],
+    *,
+    after_outage: bool,
+) -> tuple[RegionState, list[RawEvent]]:
     """Time is the sum of the forward steps of `captured_at`, so a clock that is set back undoes nothing."""
     clock_s = state.clock_s
     if result.captured_at is not None and state.captured_at is not None:
@@ -27,9 +36,14 @@ def detect_events(
     if after_outage:
         state = interrupt(state, max(step_s - OUTAGE_S, 0.0))
     occupants, sides, events = [], [], []
-    for name, zone in spec.zones.items():
+    alarms, is_still = still_cooling(state.alarms, spec.zones, result.captured_at), result.status == STILL
+    for name, zone in zones_on(spec.zones, result.captured_at, timezone).items():
         inside = [occupant for occupant in state.occupants if occupant.zone == name]
-        inside, new_events = update_zone(name, zone, inside, sightings, now_s, step_s, is_still=result.status == STILL)
+        cooling = [alarm.type for alarm in alarms if alarm.zone == name]
+        inside, new_events = update_zone(
+            name, zone, inside, sightings, now_s, step_s, is_still=is_still, cooling=cooling
+        )
+        alarms += new_alarms(name, zone, new_events, result.captured_at)
         occupants += inside
         events += new_events
     for name, line in spec.lines.items():
@@ -37,7 +51,20 @@ def detect_events(
         beside, new_events = update_line(name, line, beside, sightings, now_s)
         sides += beside
         events += new_events
-    return RegionState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
+    changes = {"clock_s": clock_s, "captured_at": result.captured_at, "occupants": occupants, "sides": sides}
+    return state.model_copy(update=changes | {"alarms": alarms}), events
+
+
+def follow_schedules(
+    state: RegionState, spec: StreamSpec, timezone: tzinfo, captured_at: float | None
+) -> tuple[RegionState, list[RawEvent]]:
+    """Ends the visits in zones that are off, or that have been off since the last frame."""
+    now = captured_at if spec.scheduled_zones else None
+    if now is None and state.scheduled_at is None:
+        return state, []
+    on = zones_on(spec.zones, now, timezone)
+    kept = [name for name, zone in on.items() if not was_off_between(zone, state.scheduled_at, now, timezone)]
+    return end_visits(state.model_copy(update={"scheduled_at": now}), "its zone's schedule ended", but_in=kept)
 
 
 def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
@@ -49,7 +76,7 @@ def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
     return state.model_copy(update={"occupants": occupants})
 
 
-def end_visits(state: RegionState, reason: str, but_in: Container[str] = ()) -> tuple[RegionState, list[Event]]:
+def end_visits(state: RegionState, reason: str, but_in: Container[str] = ()) -> tuple[RegionState, list[RawEvent]]:
     """Gives a `leave` to each object that has entered, and that nobody will see leave."""
     ended = [each for each in state.occupants if each.zone not in but_in]
     if not ended:

@@ -7,6 +7,7 @@ from dualplane.schemas.site.spec import LineSpec, Point
 from dualplane.schemas.wire.checkpoint import Box, LineSide
 from dualplane.schemas.wire.results import Event
 from dualplane.vision.events.geometry import anchor, border_ahead, counts_for, heading, margin, offset
+from dualplane.vision.events.reporting import RawEvent
 from dualplane.vision.tracking.sightings import Sighting
 
 MAX_SIDES = 500
@@ -18,7 +19,7 @@ _OPEN_END = 0.02
 
 def update_line(
     name: str, line: LineSpec, before: Sequence[LineSide], sightings: Sequence[Sighting], now_s: float
-) -> tuple[list[LineSide], list[Event]]:
+) -> tuple[list[LineSide], list[RawEvent]]:
     """Every object's side is kept, since its label may yet change."""
     sides, events = {side.track_id: side for side in before}, []
     for seen in sightings:
@@ -29,7 +30,8 @@ def update_line(
         point = _clear_of(line, seen.resized_from or seen.box)
         if point and last and _crosses(line, last, point) and counts_for(line, seen.label):
             direction = "left_to_right" if offset(point, *line.points) > 0 else "right_to_left"
-            events.append(Event(type="cross", line=name, direction=direction, label=seen.label, track_id=seen.track_id))
+            event = Event(type="cross", line=name, direction=direction, label=seen.label, track_id=seen.track_id)
+            events.append(RawEvent(event, seen.track_id, seen.last_box or seen.box))
         if place := (seen.resized_from and _clear_of(line, seen.box)) or point or last:
             sides[seen.track_id] = LineSide(line=name, track_id=seen.track_id, x=place[0], y=place[1], seen_at=now_s)
     return [side for side in sides.values() if now_s - side.seen_at <= _FORGET_S][-MAX_SIDES:], events

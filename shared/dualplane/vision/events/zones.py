@@ -1,12 +1,14 @@
 """Who is in a zone. Detectors jitter, miss objects and swap ids, and none of that is an event. Pure."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dualplane.schemas.site.spec import ZoneSpec
 from dualplane.schemas.wire.checkpoint import Box, Occupant
 from dualplane.schemas.wire.results import Event
 from dualplane.vision.events.geometry import anchor_in_frame, counts_for, is_inside, margin, overlap, way_from_edge
+from dualplane.vision.events.reporting import RawEvent
 from dualplane.vision.tracking.history import SLOW_CAMERA_S
 from dualplane.vision.tracking.sightings import Sighting
 
@@ -37,8 +39,13 @@ def update_zone(
     step_s: float,
     *,
     is_still: bool,
-) -> tuple[list[Occupant], list[Event]]:
-    """`step_s` is the time since the last frame. A still frame adds time to a miss, but is no further one."""
+    cooling: Iterable[str],
+) -> tuple[list[Occupant], list[RawEvent]]:
+    """`step_s` is the time since the last frame. A still frame adds time to a miss, but is no further one.
+
+    `cooling` has the types of event whose cool-down runs.
+    """
+    is_muted = functools.partial(_is_muted, zone, set(cooling))
     unmatched = {seen.track_id: seen for seen in sightings}
     visits = [(occupant, unmatched.pop(occupant.followed_id, None)) for occupant in before]
     events = []
@@ -49,8 +56,9 @@ def update_zone(
         if (n := _predecessor(seen, zone, missing, now_s, step_s)) is not None:
             visits[n] = missing[n], seen
         elif len(visits) < MAX_OCCUPANTS:
-            visits.append((_new_occupant(name, zone, seen, now_s), seen))
-            events.append(_event(visits[-1][0], "enter"))
+            newcomer = _new_occupant(name, zone, seen, now_s, is_muted=is_muted("enter"))
+            visits.append((newcomer, seen))
+            events.append(_event(newcomer, "enter"))
 
     staying = []
     for was, match in visits:
@@ -64,15 +72,23 @@ def update_zone(
             events.append(_leave(occupant))
         elif zone.dwell and not occupant.dwelt and occupant.seen_at - occupant.since >= zone.dwell:
             staying.append(occupant.model_copy(update={"dwelt": True}))
-            events.append(_event(occupant, "dwell"))
+            events.append(_event(occupant, "dwell")._replace(is_muted=is_muted("dwell")))
         else:
             staying.append(occupant)
     return staying, events
 
 
-def cut_short(occupant: Occupant, reason: str) -> Event:
+def cut_short(occupant: Occupant, reason: str) -> RawEvent:
     """The `leave` of a visit whose end was not seen."""
-    return _event(occupant, "leave").model_copy(update={"seen": False, "reason": reason})
+    return _event(occupant, "leave", seen=False, reason=reason)
+
+
+def _is_muted(zone: ZoneSpec, cooling: set[str], kind: str) -> bool:
+    """Notes the event in `cooling`, since it mutes the next one in the same frame too."""
+    was_cooling = kind in cooling
+    if zone.cooldown:
+        cooling.add(kind)
+    return was_cooling
 
 
 def _is_in(box: Box | None, zone: ZoneSpec) -> bool:
@@ -120,7 +136,7 @@ def _distance(old: Box, new: Box) -> float:
     return math.hypot(across, down * _HEIGHT_WEIGHT, growth * _HEIGHT_WEIGHT)
 
 
-def _new_occupant(name: str, zone: ZoneSpec, seen: Sighting, now_s: float) -> Occupant:
+def _new_occupant(name: str, zone: ZoneSpec, seen: Sighting, now_s: float, *, is_muted: bool) -> Occupant:
     """One that was first detected inside has been there while it was confirmed."""
     since = round(now_s - min(seen.age_s, SLOW_CAMERA_S), 5) if _is_in(seen.first_box, zone) else now_s
     return Occupant(
@@ -133,6 +149,8 @@ def _new_occupant(name: str, zone: ZoneSpec, seen: Sighting, now_s: float) -> Oc
         rest_since=since,
         since=since,
         seen_at=now_s,
+        muted=is_muted,
+        last_box=seen.last_box,
     )
 
 
@@ -140,7 +158,7 @@ def _seen(occupant: Occupant, seen: Sighting, now_s: float, *, is_outside: bool)
     if is_outside and occupant.interrupted:  # Or the visit would seem to have lasted through the outage.
         return occupant
     changes: dict[str, object] = {"followed_id": seen.track_id, "box": seen.box, "seen_at": now_s}
-    changes |= {"times_missed": 0, "interrupted": False, "unwatched_s": 0.0}
+    changes |= {"times_missed": 0, "interrupted": False, "unwatched_s": 0.0, "last_box": None}
     if overlap(seen.box, occupant.rest_box) < _SAME_PLACE:
         changes |= {"rest_box": seen.box, "rest_since": now_s}
     return occupant.model_copy(update=changes)
@@ -156,12 +174,14 @@ def _is_gone(occupant: Occupant, sightings: Sequence[Sighting], now_s: float, st
     return unseen_s > _HIDDEN_S or not any(overlap(seen.box, occupant.box) for seen in alike)
 
 
-def _leave(occupant: Occupant) -> Event:
+def _leave(occupant: Occupant) -> RawEvent:
     if occupant.interrupted:
         return cut_short(occupant, "it left while the stream was interrupted")
-    return _event(occupant, "leave").model_copy(update={"seen": True})
+    return _event(occupant, "leave", seen=True)
 
 
-def _event(occupant: Occupant, kind: str) -> Event:
+def _event(occupant: Occupant, kind: str, *, seen: bool | None = None, reason: str | None = None) -> RawEvent:
     seconds = None if kind == "enter" else round(occupant.seen_at - occupant.since, 2)
-    return Event(type=kind, zone=occupant.zone, label=occupant.label, track_id=occupant.track_id, seconds=seconds)
+    about = {"zone": occupant.zone, "label": occupant.label, "track_id": occupant.track_id}
+    event = Event(type=kind, seconds=seconds, seen=seen, reason=reason, **about)
+    return RawEvent(event, occupant.followed_id, occupant.last_box or occupant.box, occupant.muted)
