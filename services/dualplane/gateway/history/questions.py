@@ -1,6 +1,5 @@
-"""The query strings of the history's routes, and the cursors in them. Pure."""
+"""The query strings of the history's routes. Pure."""
 
-import re
 import unicodedata
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dualplane.schemas.api.history import MAX_EVENTS_A_PAGE
 from dualplane.schemas.codec import Value
-from dualplane.schemas.errors import InvalidInput, suggest
+from dualplane.schemas.errors import suggest
 
 _EVENT_TYPES = ("enter", "leave", "dwell", "cross", "camera")
 
@@ -96,14 +95,3 @@ class OutcomeQuestion(Question):
     """The query string of `/v1/outcomes`."""
 
     by: Literal["total", "stream", "minute"] = "stream"
-
-
-def page_cursor(asked_at_ms: int, position: str) -> str:
-    """It holds when the first page was asked for, so that `2h` or `today` means the same on every page."""
-    return f"{asked_at_ms}.{position}"
-
-
-def read_cursor(cursor: str) -> tuple[int, str]:
-    if not (parts := re.fullmatch(r"([1-6][0-9]{12})\.([!-~]{1,1000})", cursor.strip())):
-        raise InvalidInput("cursor: this is not a cursor; give the `next` of the page before, unchanged")
-    return int(parts[1]), parts[2]

@@ -7,14 +7,13 @@ from typing import Any, Literal
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.auth.tenant_wording import request_error
+from dualplane.gateway.history.cursors import PageCursor, read_cursor, write_cursor
 from dualplane.gateway.history.periods import read_period
 from dualplane.gateway.history.questions import (
     CountQuestion,
     EventQuestion,
     OutcomeQuestion,
     Question,
-    page_cursor,
-    read_cursor,
 )
 from dualplane.gateway.history.typed_times import END_OF_TIME
 from dualplane.policy.cluster.records import Records
@@ -47,7 +46,9 @@ class HistoryReader:
     async def events(self, question: EventQuestion, caller: Caller) -> EventPage:
         streams = _pattern(question, caller)
         caller.require("subscribe", tenant_of(streams))
-        asked_at_ms, position = read_cursor(question.cursor) if question.cursor else (int(wall_s() * 1000), None)
+        key = self._keys.history_token() or ""  # Without it, the history answers nothing.
+        first = PageCursor(int(wall_s() * 1000), "")
+        asked_at_ms, position = read_cursor(question.cursor, key, streams) if question.cursor else first
         query = EventQuery(
             **self._scope(streams, question, asked_at_ms / 1000, default="all"),
             types=tuple(question.type),
@@ -58,10 +59,11 @@ class HistoryReader:
             muted=question.muted,
             order=question.order,
             limit=question.limit,
-            cursor=position,
+            cursor=position or None,
         )
         page = EventPage.model_validate_json(await self._ask("events", query, caller))
-        return page.model_copy(update={"next": page.next and page_cursor(asked_at_ms, page.next)})
+        cursor = page.next and write_cursor(PageCursor(asked_at_ms, page.next), key, streams)
+        return page.model_copy(update={"next": cursor})
 
     async def counts(self, question: CountQuestion, caller: Caller) -> bytes:
         streams = _pattern(question, caller)

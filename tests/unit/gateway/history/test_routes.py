@@ -1,6 +1,7 @@
 """The history's routes, on a gateway that asks a stand-in for the history service."""
 
 import asyncio
+import base64
 import logging
 from collections import Counter
 from types import SimpleNamespace
@@ -114,6 +115,13 @@ async def test_an_age_does_not_shift_from_page_to_page(site):
         (NOW - 7200, None),
         (NOW - 7200, "-there"),
     ]
+
+
+async def test_a_cursor_tells_nothing_and_serves_no_other_tenant(site):
+    cursor = (await site.get("/v1/events?stream=bank/*", by="admin")).json()["next"]
+    assert b"there" not in base64.urlsafe_b64decode(f"{cursor[1:]}==")
+    for typed in (cursor, "c", "c1", "é", cursor[:9]):
+        assert (await site.get(f"/v1/events?cursor={typed}")).status_code == 400
 
 
 async def test_mistakes_are_named_with_their_fix(site):
