@@ -20,10 +20,11 @@ from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpo
 from dualplane.schemas.wire.queues import frame_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.models.registry import LoadedModel, ModelRegistry
+from dualplane.worker.pictures import PictureSender
 from dualplane.worker.pipeline import Pipeline, Route
 from dualplane.worker.scheduling.rate_allocator import RateLimit
 from dualplane.worker.stages.plan import plan_stages
-from dualplane.worker.streams.active_stream import ActiveStream
+from dualplane.worker.streams.active_stream import ActiveStream, LastImage
 from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 from dualplane.worker.streams.result_queue import ResultQueue
@@ -46,6 +47,7 @@ class WorkerContext:
     plane: DataPlane
     registry: ModelRegistry
     pipeline: Pipeline
+    pictures: PictureSender
     on_change: Callable[[], None]
     on_malformed: Callable[[Malformed], None]
     on_released: Callable[[StreamAssignment], Awaitable[None]]
@@ -60,6 +62,9 @@ class StreamConsumer:
     def __init__(self, assignment: StreamAssignment, context: WorkerContext) -> None:
         self.stats = StreamStats(context.pipeline.meter.totals[tenant_of(assignment.stream)])
         self._context = context
+        self._last_image: LastImage = next(
+            (each._last_image for each in context.consumers_of(assignment.stream)), LastImage()
+        )
         self._assign(assignment)
         self._buffer: ReorderBuffer | None = None
         self._tracking = Tracking()
@@ -206,7 +211,7 @@ class StreamConsumer:
         if plan.spec.tracked:  # Another broker may have later tracks, and going on without them would repeat events.
             others = context.consumers_of(name)
             await wait_until(lambda: not any(each._awaits_checkpoint for each in others), _OTHER_BROKERS_WAIT_S, 0.005)
-        results = ResultQueue(ActiveStream(name, plan.spec, self.stats), saved)
+        results = ResultQueue(ActiveStream(name, plan.spec, self.stats, self._last_image), saved)
         survived, backlog = saved.released or self._has_held, consumer.backlog
         buffer = ReorderBuffer(results, owner_survived=survived, backlog=backlog, wall_offset_s=now_s() - wall_s())
         if len(context.consumers_of(name)) > 1:
@@ -214,7 +219,11 @@ class StreamConsumer:
         results.catch_up(self._tracking)
         rates = (saved.fps, saved.bytes_per_s) if saved.released else (plan.spec.declared_fps or 0.0, 0.0)
         self.stats.start_at(*rates, now_s())
-        checkpointer = Checkpointer(results, consumer, partial(self._note_saved, buffer.stream), self._advance_others)
+        on_saved, send_pictures = (
+            partial(self._note_saved, buffer.stream),
+            partial(context.pictures.send, context.plane, results),
+        )
+        checkpointer = Checkpointer(results, consumer, on_saved, self._advance_others, send_pictures)
         context.pipeline.attach(plan, buffer, checkpointer, context.plane)
         for delivered in early:
             receive(delivered)
@@ -268,6 +277,7 @@ class StreamConsumer:
             log.warning("%s lost its lease on the broker", name, extra={"stream": name})
         elif buffer.is_drained:
             write = partial(self._context.plane.save_checkpoint, frame_queue(name, buffer.stream.spec.delivery))
+            buffer.results.prepare_release()
             await checkpointer.save(released=True, unchecked=write)  # If that fails, it is like a crash.
         elif not self._stopping and self.assignment.spec.delivery == buffer.stream.spec.delivery:
             log.warning("%s stays here, since its results could not be published in time", name, extra={"stream": name})

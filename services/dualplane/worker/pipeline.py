@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from dualplane.runtime.service.timing import now_s, wait_until
 from dualplane.schemas.control.messages import Readers
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.checkpoint import PoisonFrameRecord
-from dualplane.schemas.wire.results import DROPPED, FAILED, LATE, SHED_BY_WORKER, Timings
+from dualplane.schemas.wire.results import DROPPED, FAILED, LATE, SHED_BY_WORKER, Gap, Result, Timings
 from dualplane.worker.executor import BatchExecutor, milliseconds
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
@@ -37,6 +37,7 @@ from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.telemetry.outcome_reporter import OutcomeReporter
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,13 @@ class Pipeline:
     """Keeps the devices busy. Frames bypass the worker's mailbox, since they must not delay a command."""
 
     def __init__(
-        self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog, policy: SchedulingPolicy
+        self,
+        worker: str,
+        devices: Devices,
+        spawn: Spawn,
+        watchdog: Watchdog,
+        policy: SchedulingPolicy,
+        reporter: OutcomeReporter,
     ) -> None:
         self.routes: dict[ActiveStream, Route] = {}
         self.decoding = DecodingPool(sum(device.slots for device in devices.reports()))
@@ -86,6 +93,8 @@ class Pipeline:
         self._splitter = devices.splitter
         self._take_batch = partial(take_batch, can_decode=self.decoding.has_room, due_s=policy.due_s)
         self._spawn = spawn
+        self._reporter = reporter
+        self._tenants_without_pictures: Collection[str] = ()
         self._publishers: dict[tuple[DataPlane, str, Delivery], ResultPublisher] = {}
         self._readers: dict[str, Readers | None] | None = None
         self._audience_of = audiences(None)
@@ -101,10 +110,12 @@ class Pipeline:
         if any(getattr(stream.spec, key) != getattr(plan.spec, key) for key in _TILE_COST_KEYS):
             stream.stats.tile_runs = None
         stream.spec, stream.timezone = plan.spec, plan.timezone
+        stream.allow_pictures(by_tenant=stream.tenant not in self._tenants_without_pictures)
+        self._reporter.start(stream)
         stream.stats.set_added_stages(stage.name for stage in plan.stages)
         key = (plane, stream.tenant, stream.spec.delivery)
         if key not in self._publishers:
-            self._publishers[key] = ResultPublisher(*key, lambda name: self._audience_of(name), self._read_more)
+            self._publishers[key] = ResultPublisher(*key, lambda name: self._audience_of(name), self._note_published)
             self._spawn(self._publishers[key].run())
         self.routes[stream] = Route(plan, buffer, checkpointer, self._publishers[key])
         self._size_batches()
@@ -114,11 +125,19 @@ class Pipeline:
         self.routes.pop(stream, None)
         self._ready.pop(stream, None)
         self.decoding.release_all(stream)
+        self._reporter.end(stream)
         self._size_batches()
 
     def set_readers(self, readers: dict[str, Readers | None] | None) -> None:
         if readers != self._readers:
             self._readers, self._audience_of = readers, audiences(readers)
+
+    def forbid_pictures(self, tenants: Collection[str]) -> None:
+        """For these tenants, and no others."""
+        if tenants != self._tenants_without_pictures:
+            self._tenants_without_pictures = tenants
+            for stream in self.routes:
+                stream.allow_pictures(by_tenant=stream.tenant not in tenants)
 
     def wake(self, stream: ActiveStream) -> None:
         """The stream has accepted a message."""
@@ -141,7 +160,8 @@ class Pipeline:
                 route.buffer.results.finalize(delivery)
             route.publisher.offer(route.buffer.results, route.checkpointer)
 
-    def _read_more(self, stream: ActiveStream) -> None:
+    def _note_published(self, stream: ActiveStream, outcomes: list[Result | Gap]) -> None:
+        self._reporter.note_published(stream, outcomes)
         if (route := self.routes.get(stream)) and (route.buffer.read_more() or route.buffer.has_finished):
             self.wake(stream)
 

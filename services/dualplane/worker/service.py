@@ -9,6 +9,7 @@ from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, releases, worker_requests
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.metrics import counter
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, wait_until, wall_s
 from dualplane.schemas.api.status import ExplainReply, ExplainRequest
@@ -32,10 +33,12 @@ from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import MustRestart, Watchdog
+from dualplane.worker.pictures import JpegMaker, MakeJpeg, PictureSender
 from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline, Route, SchedulingPolicy
 from dualplane.worker.previews import Previewer
 from dualplane.worker.telemetry.metrics import worker_metrics
 from dualplane.worker.telemetry.monitors import LinkMonitor
+from dualplane.worker.telemetry.outcome_reporter import OutcomeReporter
 from dualplane.worker.telemetry.stream_reports import merge_reports
 
 _TICK_S = 2.0
@@ -43,6 +46,7 @@ _RECENT_S = 15.0
 _DRAIN_S = 30.0
 _NO_MOVES_S = 1.5
 _FINISH_S = 12.0
+_LAST_REPORTS_S = 2.0
 
 MailboxMessage = (
     AssignmentUpdate | QuotaUpdate | MeasureRequest | WarmRequest | Release | Released | ExplainRequest | Tick
@@ -63,6 +67,7 @@ class Worker(Service[MailboxMessage]):
         problems: Sequence[str] = (),
         loop_cpu: Callable[[], float] = lambda: 0.0,
         policy: SchedulingPolicy = DEFAULT_SCHEDULING,
+        make_jpeg: MakeJpeg | None = None,
     ) -> None:
         super().__init__(settings.name, control)
         self._watchdog = Watchdog(settings.hang_limit)
@@ -77,7 +82,9 @@ class Worker(Service[MailboxMessage]):
         self._consumers: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
         self._registry = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
-        self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy)
+        self._reporter = OutcomeReporter(planes.values())
+        self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy, self._reporter)
+        self._pictures = PictureSender(make_jpeg or JpegMaker(self._pipeline.decoding).make)
         self._backpressure = BackpressureSender(self._pipeline, policy.rate_allocator(), planes, self.heartbeat_now)
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
@@ -89,7 +96,8 @@ class Worker(Service[MailboxMessage]):
             self._consumers_of,
         )
         self._contexts = {
-            broker: WorkerContext(plane, self._registry, self._pipeline, *hooks) for broker, plane in planes.items()
+            broker: WorkerContext(plane, self._registry, self._pipeline, self._pictures, *hooks)
+            for broker, plane in planes.items()
         }
 
     async def start(self) -> None:
@@ -100,6 +108,7 @@ class Worker(Service[MailboxMessage]):
         await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.renew, WatchPreviews)
         self.spawn(self._previewer.run())
+        self.spawn(self._reporter.run())
         self.spawn(self._pipeline.decoding.run())
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
@@ -120,6 +129,7 @@ class Worker(Service[MailboxMessage]):
             case QuotaUpdate():
                 self._pipeline.fair_queue.set_quotas(message.terms)
                 self._pipeline.set_readers(message.readers)
+                self._pipeline.forbid_pictures(message.without_pictures)
                 self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
             case MeasureRequest() if message.device in self._devices.working and is_free_to_measure:
                 self._measuring = self.spawn(self._measure(message))
@@ -141,6 +151,8 @@ class Worker(Service[MailboxMessage]):
         for consumer in self._consumers.values():
             consumer.stop()
         await wait_until(lambda: not self._consumers, _FINISH_S)
+        self._reporter.cut_all()
+        await wait_until(lambda: self._reporter.has_sent_all, _LAST_REPORTS_S)
 
     async def check_ready(self) -> None:
         await super().check_ready()
@@ -159,6 +171,9 @@ class Worker(Service[MailboxMessage]):
         yield from super().metrics()
         lanes = lanes_of(self._planes)
         yield from worker_metrics(self._consumers.values(), self._pipeline, self._devices.reports(), lanes)
+        yield counter(
+            "pictures", "Events' pictures, by whether they were sent.", self._pictures.counts, "tenant", "status"
+        )
 
     def heartbeat(self) -> Heartbeat:
         reports = {
@@ -214,6 +229,8 @@ class Worker(Service[MailboxMessage]):
 
     def _apply(self, message: AssignmentUpdate | WarmRequest) -> None:
         update = AssignmentUpdate(warm=[message.model]) if isinstance(message, WarmRequest) else message
+        if update.start:
+            self._pipeline.forbid_pictures(update.without_pictures)
         for model in update.warm:
             self._registry.get(model)
         for stream in self._assignments.apply(update):

@@ -5,6 +5,7 @@ A thread allows none of that, and some of Pillow's readers hold the GIL for seco
 
 import asyncio
 import contextlib
+import math
 import os
 import pickle
 import resource
@@ -35,7 +36,8 @@ class DecodeRequest(NamedTuple):
     """An image, and what to make of it."""
 
     image: bytes
-    preprocessor: Preprocessor
+    preprocessor: Preprocessor | None
+    """None asks only for the preview."""
     boxes: tuple[Box, ...] | None = None
     """Asks for these crops of the pixels that were kept, in place of an image."""
     keep: bool = False
@@ -142,11 +144,12 @@ def _explain_end(status: int, request: DecodeRequest) -> DecodeReply:
 
 def _answer(request: DecodeRequest, kept: list[DecodedImage]) -> DecodeReply:
     preprocessor, preview_px = request.preprocessor, request.preview_px
-    if request.boxes is not None:
+    if preprocessor and request.boxes is not None:
         return DecodeReply([crop and preprocessor.fit_image(crop) for crop in map(kept[0].crop, request.boxes)], 0)
 
     def max_shrink(frame: Size) -> float:
-        return 1 if request.keep else min(preprocessor.max_shrink(frame), max(frame) / (preview_px or 1))
+        for_preview = max(frame) / (preview_px or 1)
+        return 1 if request.keep else min(preprocessor.max_shrink(frame) if preprocessor else math.inf, for_preview)
 
     kept.clear()
     most_pixels = MAX_FRAME_PIXELS if request.may_be_huge else HUGE_ABOVE_PIXELS
@@ -158,7 +161,7 @@ def _answer(request: DecodeRequest, kept: list[DecodedImage]) -> DecodeReply:
         kept.append(decoded)
     preview = thumbnail_of(decoded.pixels, preview_px) if preview_px else None
     reduced = decoded.reduced(_REDUCED_PX) if request.keep else None
-    return DecodeReply([preprocessor.fit_image(decoded)], 0, None, preview, reduced)
+    return DecodeReply([preprocessor.fit_image(decoded)] if preprocessor else [], 0, None, preview, reduced)
 
 
 def serve(replies: BinaryIO) -> None:

@@ -46,6 +46,8 @@ class AssignmentUpdate(Message):
     """What the profiles expect, by model identity and device id."""
     runtimes: dict[str, dict[str, Runtime]] = {}
     """What those profiles chose, in the same way."""
+    without_pictures: list[str] = []
+    """As in `QuotaUpdate`, which a new worker may get only after its first streams."""
 
 
 class TenantQuota(Value):
@@ -77,6 +79,8 @@ class QuotaUpdate(Message):
     """By tenant, for those that have any. None where they are too many to tell."""
     max_waiting_bytes: dict[str, int] = {}
     """By tenant, for its live frames together."""
+    without_pictures: list[str] = []
+    """The tenants whose events get none."""
 
 
 class WarmRequest(Message):

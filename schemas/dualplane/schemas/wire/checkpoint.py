@@ -173,6 +173,8 @@ class Tracking(Value):
     postponed_muted: list[Event] = []
     events: int = 0
     """How many it has given so far, muted or not."""
+    picture: str | None = None
+    """The id of a picture of the last image that ran, if there is one. It serves an owner that has seen no image."""
 
     @property
     def recency(self) -> tuple[int, int]:

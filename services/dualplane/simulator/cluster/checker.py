@@ -68,6 +68,8 @@ class History:
     """For lossless streams, the events that their frames give when nothing goes wrong."""
     closings: list[SeenResult] = field(default_factory=list)
     """The results that ended the visits of deleted streams."""
+    pictures: dict[str, int | None] = field(default_factory=dict)
+    """What each event's picture echoes. None if no broker had it when the event was first seen."""
     deleted: set[str] = field(default_factory=set)
     has_two_brokers: bool = False
     recovered: dict[FrameId, tuple[Event, ...]] = field(default_factory=dict)
@@ -146,14 +148,15 @@ def judge(history: History) -> Verdict:
         lost=history.owed() + [name for name in shed if name.stream in history.lossless],
         repeated=[name for name, times in Counter(each.name for each in history.seen).items() if times > 1],
         reordered=_reordered(history),
-        wrong=_wrong(history) + _playback_errors(history) + reused,
+        wrong=_wrong(history) + _playback_errors(history) + _picture_errors(history) + reused,
         events_lost=events_lost,
         events_repeated=events_repeated,
     )
 
 
 def occurrences(seen: Iterable[SeenResult]) -> list[Occurrence]:
-    return [Occurrence(each.name.seq, event.model_copy(update={"id": None})) for each in seen for event in each.events]
+    unnamed = {"id": None, "picture": None}
+    return [Occurrence(each.name.seq, event.model_copy(update=unnamed)) for each in seen for event in each.events]
 
 
 def _reordered(history: History) -> list[FrameId]:
@@ -192,6 +195,18 @@ def _playback_errors(history: History) -> list[str]:
             steps = itertools.pairwise([-1, *_pictures(seen)])
             jumps = [step for step in steps if not 0 < step[1] - step[0] <= footage.longest_step]
             faults += [f"{stream} went from picture {before} to {after}" for before, after in jumps]
+    return faults
+
+
+def _picture_errors(history: History) -> list[str]:
+    """A picture is published before its event, and shows that event's frame, even if a later result carries it."""
+    faults = [f"the picture {name} came after its event" for name, echo in history.pictures.items() if echo is None]
+    echoes = {each.name: each.echo for each in history.seen if each.status == "ok"}
+    for each in history.in_order() if history.pictures else ():
+        for event in each.events:
+            own = each.name if event.seq is None else each.name._replace(seq=event.seq)
+            if own in echoes and (shown := history.pictures.get(event.picture or "")) != echoes[own]:
+                faults.append(f"{event.type} at {own} has the picture {shown}, not {echoes[own]}")
     return faults
 
 

@@ -27,6 +27,7 @@ from dualplane.schemas.wire.results import Classification, Detection
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
 from dualplane.worker.models.engine import WarmModel
 from dualplane.worker.models.watchdog import Watching
+from dualplane.worker.streams.pictures import WaitingPicture
 
 T = TypeVar("T")
 
@@ -49,6 +50,11 @@ _MOST_DIGITS = 16
 def image_of(picture: int, size_bytes: int = 0) -> bytes:
     """Padded to the size, so that it weighs on links and queues as a real one does."""
     return (b"%d" % picture).ljust(size_bytes)
+
+
+async def picture_of(tenant: str, picture: WaitingPicture) -> bytes:
+    """An event's picture is its image as it came."""
+    return picture.image
 
 
 def detection_in(picture: int) -> Detection:

@@ -13,15 +13,17 @@ from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor
 from dualplane.runtime.data.brokers import close_all
 from dualplane.runtime.memory.control import MemoryNats
-from dualplane.runtime.memory.data import MemoryBroker
+from dualplane.runtime.memory.data import MemoryBroker, StoredMessage
 from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings
 from dualplane.scheduler.service import Scheduler
+from dualplane.schemas.codec import decode
+from dualplane.schemas.wire.history import PICTURES_KEY, EventPicture
 from dualplane.simulator.cluster.connection import Endpoint, SimulatedBroker
 from dualplane.simulator.cluster.control_link import ControlLink, NetworkConditions
 from dualplane.simulator.cluster.data_plane import simulated_planes
-from dualplane.simulator.cluster.engine import SimulatedDevice, SimulatedEngine, SimulatedRecording
+from dualplane.simulator.cluster.engine import SimulatedDevice, SimulatedEngine, SimulatedRecording, picture_of
 from dualplane.simulator.cluster.loop import CALLBACK_GROUP, CallbackGroup, VirtualLoop
 from dualplane.simulator.cluster.network import NetworkLink
 from dualplane.worker.models.watchdog import MustRestart
@@ -50,6 +52,18 @@ class SimulatedHost:
 
     links: Sequence[NetworkLink] = field(default_factory=lambda: [NetworkLink()])
     devices: Sequence[SimulatedDevice] = field(default_factory=lambda: [SimulatedDevice()])
+
+
+class _PictureNotingBroker(MemoryBroker):
+    def __init__(self, rng: random.Random, pictures: dict[str, bytes]) -> None:
+        super().__init__(disorder=rng)
+        self._pictures = pictures
+
+    def route(self, tenant: str, keys: Sequence[str], message: StoredMessage) -> None:
+        super().route(tenant, keys, message)
+        if PICTURES_KEY in keys:
+            picture = decode(message.body, EventPicture)
+            self._pictures.setdefault(picture.id, picture.image)
 
 
 class Process:
@@ -123,8 +137,10 @@ class SimulatedSite:
         self.loop = loop
         self.rng = rng
         self.nats = MemoryNats()
+        self.pictures: dict[str, bytes] = {}
+        """Those that any broker has taken, by their ids."""
         self.brokers = {
-            name: SimulatedBroker(MemoryBroker(disorder=rng), links)
+            name: SimulatedBroker(_PictureNotingBroker(rng, self.pictures), links)
             for name, links in (brokers or {DEFAULT_BROKER: ()}).items()
         }
         self.hosts: dict[str, SimulatedHost] = {}
@@ -167,7 +183,7 @@ async def run_service(process: Process) -> None:
     await process.control.connect()
     if process.name.startswith("worker"):
         settings = Settings.model_construct(name=process.name, hang_limit=_HANG_LIMIT_S)
-        process.service = Worker(settings, process.control, process.planes, process.engines)
+        process.service = Worker(settings, process.control, process.planes, process.engines, make_jpeg=picture_of)
     elif process.name.startswith("ingest"):
         process.service = Ingest(process.name, process.control, process.planes, _NO_FILES, SimulatedRecording)
     else:

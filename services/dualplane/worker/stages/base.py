@@ -14,7 +14,7 @@ from dualplane.inference.tiling import TILE_SCORE, TileCache
 from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.site.spec import OTHER_LABELS, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
-from dualplane.schemas.wire.results import Detection, Result
+from dualplane.schemas.wire.results import Detection, Event, Result, picture_id
 from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.preprocessing import ResizedImage
 from dualplane.vision.tracking.candidates import WEAK_SCORE
@@ -152,6 +152,18 @@ class OrderedFrame:
     after_outage: bool = False
     timezone: tzinfo = UTC
     """The one that the zones' schedules go by."""
+    has_image: bool = False
+    """A picture can be made of it."""
+    earlier_picture: str | None = None
+    """If not: an earlier owner's picture of the last image that ran."""
+    is_picture_named: bool = False
+
+    def with_picture(self, events: list[Event]) -> list[Event]:
+        """The events that happened in this frame, each naming its picture. Only then is one made."""
+        if not events or not (picture := picture_id(self.result) if self.has_image else self.earlier_picture):
+            return events
+        self.is_picture_named = self.has_image
+        return [each.model_copy(update={"picture": picture}) for each in events]
 
 
 class OrderedStage(ABC):

@@ -33,6 +33,7 @@ class EventsStage(OrderedStage):
         if not (raw or any(waiting)):
             return
         new = report_events(raw, self._watching, result.detections, self._frame_size)
+        new = new._replace(events=frame.with_picture(new.events))
         if frame.may_be_repeat and not frame.is_last and sum(map(len, (*waiting, *new))) <= _MOST_POSTPONED:
             events, muted = (_with_their_frame(each, result) for each in new)
             self._postponed = FrameEvents([*waiting.events, *events], [*waiting.muted, *muted])

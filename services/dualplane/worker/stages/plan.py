@@ -91,7 +91,7 @@ class OrderedStages:
                 stage.run(frame)
                 stage_s[stage.name] = time.perf_counter() - started_s
         if stage_s:
-            self.events += len(frame.result.events) - events
+            self.events += len(frame.result.events) + len(frame.result.muted) - events
             self.number = self.number if frame.number is None else frame.number
             self.is_empty = all(stage.is_empty for stage in self._stages)
         return stage_s

@@ -7,10 +7,10 @@ from datetime import UTC, tzinfo
 from typing import Any, NamedTuple
 
 from dualplane.policy.batching.fair_queue import jobs_payer
-from dualplane.schemas.names import job_of, tenant_of
+from dualplane.schemas.names import is_internal, job_of, tenant_of
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.frames import FrameHeader
-from dualplane.schemas.wire.results import LATE, OK, Event, Gap, Result, Timings
+from dualplane.schemas.wire.results import BAD_FRAME, DROPPED, LATE, OK, Event, Gap, Result, Timings
 from dualplane.worker.stages.base import BatchFrame, TrackerInput
 from dualplane.worker.telemetry.stream_stats import StreamStats
 
@@ -69,16 +69,31 @@ class Snapshot(NamedTuple):
     result: Result
 
 
+@dataclass(eq=False, slots=True)
+class LastImage:
+    """The newest image of a stream that ran here, through any broker. It outlasts a lease that is taken again."""
+
+    image: bytes | None = None
+    result: Result | None = None
+    picture: str | None = None
+    """The id of a picture of it, once a broker has one. That may be an earlier owner's, whose image we never had."""
+    number: int = -1
+    """The tracker's, for the last frame that it is known to show."""
+    is_reviewed: bool = False
+    """A `still` frame has followed it."""
+
+
 class ActiveStream:
     """What scheduling knows of a stream: its settings, who pays for it, and the frames that wait for a device."""
 
-    def __init__(self, name: str, spec: StreamSpec, stats: StreamStats) -> None:
+    def __init__(self, name: str, spec: StreamSpec, stats: StreamStats, last_image: LastImage | None = None) -> None:
         self.name = name
         self.spec = spec
         self.timezone: tzinfo = UTC
         self.stats = stats
         self.tenant = tenant_of(name)
         self.is_video_job = bool(job_of(name))
+        self.is_internal = is_internal(name)
         self.payer = jobs_payer(self.tenant) if self.is_video_job else self.tenant
         self.waiting: deque[PendingFrame] = deque()
         self.held = 0
@@ -93,6 +108,13 @@ class ActiveStream:
         self.watched = False
         self.snapshot: Snapshot | None = None
         """While it is watched: its newest frame that has not been previewed."""
+        self.takes_pictures = False
+        self.last_image = last_image or LastImage()
+
+    def allow_pictures(self, *, by_tenant: bool) -> None:
+        self.takes_pictures = by_tenant and self.spec.pictures and not self.is_internal
+        if not self.takes_pictures:
+            self.last_image.image = self.last_image.picture = None
 
     @property
     def runs(self) -> float:
@@ -139,6 +161,8 @@ class PendingDelivery:
     stage_s: dict[str, float] = field(default_factory=dict)
     image: bytes | None = None
     """Only while the stream is watched: kept until the result is final, and so has its track ids."""
+    own_image: bytes | None = None
+    """The frame's image as it came, kept until it is known whether the frame has an event."""
 
 
 @dataclass
@@ -212,6 +236,8 @@ class PendingFrame:
         self.delivery.done = True
         if stream.watched and result.status == OK:
             self.delivery.image = self.slow.preview if self.slow else self.image
+        if stream.takes_pictures and result.status not in (BAD_FRAME, DROPPED):
+            self.delivery.own_image = self.image
         if result.status != LATE:
             stats.note_decoding(self.extra_decode_s)
         stats.note_outcome(result.status, result.reason)

@@ -22,12 +22,14 @@ class Checkpointer:
         consumer: Consumer,
         on_saved: Callable[[Tracking], None],
         on_trouble: Callable[[], None] = lambda: None,
+        send_pictures: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.consumer = consumer
         self.trouble: str | None = None
         self._results = results
         self._on_saved = on_saved
         self._on_trouble = on_trouble
+        self._send_pictures = send_pictures
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -68,14 +70,14 @@ class Checkpointer:
             if self._released or self.consumer.lost.is_set():
                 return False
             self._released = released
+            if not await self._publish_pictures():  # First: after a crash, nobody has the images of saved events.
+                return False
             checkpoint = self._results.checkpoint(released=released)
             write = unchecked if unchecked and not self._results.unpublished else self.consumer.save_checkpoint
             try:
                 await write(encode(checkpoint))
             except DualplaneError as error:
-                self.trouble = f"its tracks cannot be saved: {error}"
-                self.save_soon()
-                self._on_trouble()
+                self._note_trouble(f"its tracks cannot be saved: {error}")
                 return False
             self.trouble = None
             self._results.note_saved(checkpoint)
@@ -84,3 +86,18 @@ class Checkpointer:
             self._on_saved(checkpoint.tracking)
             self.check()
             return True
+
+    async def _publish_pictures(self) -> bool:
+        """True if none waits, and the lease still holds."""
+        if self._send_pictures and self._results.pictures.waiting:
+            try:
+                await self._send_pictures()
+            except DualplaneError as error:
+                self._note_trouble(f"its events wait for their pictures: {error}")
+                return False
+        return not self.consumer.lost.is_set()
+
+    def _note_trouble(self, trouble: str) -> None:
+        self.trouble = trouble
+        self.save_soon()
+        self._on_trouble()

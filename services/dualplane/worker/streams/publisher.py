@@ -50,7 +50,7 @@ class ResultPublisher:
         tenant: str,
         delivery: Delivery,
         audience_of: Callable[[str], Audience],
-        on_published: Callable[[ActiveStream], None],
+        on_published: Callable[[ActiveStream, list[Result | Gap]], None],
     ) -> None:
         self.trouble: str | None = None
         self.plane = plane
@@ -167,7 +167,8 @@ class ResultPublisher:
             await self._publish_to([each.stream.name for each in message if each.stream.name in streams], outcomes)
 
     async def _publish_to(self, streams: Sequence[str], outcomes: list[Result | Gap]) -> None:
-        eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
+        results = (each for each in outcomes if isinstance(each, Result))
+        eventful = dict.fromkeys(each.stream for each in results if each.events or each.muted)
         keys = [routing_key(each) for each in streams] + [events_key(routing_key(each)) for each in eventful]
         body = encode(ResultBatch(outcomes=outcomes))
         await self.plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
@@ -179,7 +180,7 @@ class ResultPublisher:
                 await checkpointer.consumer.ack(tag)
             results.note_published(len(deliveries))
             self.offer(results, checkpointer)  # To the back of the line.
-            self._on_published(results.stream)
+            self._on_published(results.stream, _outcomes(deliveries))
 
     def _pause(self, audience: Audience) -> None:
         if audience not in self._refusals:

@@ -12,6 +12,13 @@ from dualplane.schemas.wire.results import SUBSCRIPTION_FULL, Gap, Result, with_
 from dualplane.worker.stages.base import OrderedFrame
 from dualplane.worker.stages.plan import OrderedStages
 from dualplane.worker.streams.active_stream import ActiveStream, PendingDelivery, Snapshot
+from dualplane.worker.streams.pictures import (
+    StreamPictures,
+    WaitingPicture,
+    events_without,
+    is_dwell_near,
+    outcome_without,
+)
 
 RUNS_REMEMBERED = 8
 _RESENT_S = 2.0
@@ -26,6 +33,7 @@ class ResultQueue:
 
     An event is saved, with the state that gave it, before anyone sees it. So no later owner gives it differently.
     A lossless stream that tracks, or is a recording, saves every outcome so. Others save the rest only now and then.
+    An event's picture is published before that, so no checkpoint names a picture that the broker never had.
     """
 
     def __init__(self, stream: ActiveStream, saved: Checkpoint) -> None:
@@ -49,6 +57,8 @@ class ResultQueue:
         """Those in the latest checkpoint."""
         self._answered = dict(saved.answered)
         self._stages = OrderedStages(saved.tracking)
+        self.pictures = StreamPictures(stream)
+        self.pictures.follow(saved.tracking)
         self._saved_as_complete = saved.complete
         self._inherited_all = saved.complete
         self._maybe_resent = 0 if saved.complete else _most_resent(stream.spec)
@@ -67,6 +77,7 @@ class ResultQueue:
         if is_newer := tracking.recency > (self._stages.number, self._stages.events):
             self.lacks_events |= tracking.events != self._stages.events
             self._stages = OrderedStages(tracking)
+            self.pictures.follow(tracking)
             if position := tracking.position:
                 for delivery in self.unpublished:
                     delivery.outcomes = [_unless_passed_over(each, position) for each in delivery.outcomes]
@@ -78,9 +89,10 @@ class ResultQueue:
         delivery.outcomes = [self._finalize(outcome, delivery) for outcome in delivery.outcomes]
         if delivery.outcomes:
             promised = _saves_all(stream.spec) or (stream.spec.tracked and self._saved_as_complete)
-            delivery.unsaved = promised or self._stages.events > events
+            delivery.unsaved |= promised or self._stages.events > events
             self.unsaved += delivery.unsaved
             self.is_stale |= not (was_empty and self._stages.is_empty)
+        delivery.own_image = None
         if delivery.image and stream.watched and isinstance(result := delivery.outcomes[-1], Result):
             stream.snapshot, delivery.image = Snapshot(delivery.image, result), None
         for stage, taken_s in delivery.stage_s.items():
@@ -145,8 +157,22 @@ class ResultQueue:
         self.is_stale |= left != self.refused
         self.refused = left
 
+    def drop_picture(self, picture: WaitingPicture) -> None:
+        """Its events go on without it."""
+        self.pictures.waiting.remove(picture)
+        for delivery in self.unpublished:
+            delivery.outcomes = [outcome_without(each, picture.id) for each in delivery.outcomes]
+        if (tracking := self._stages.state()).postponed:
+            postponed = events_without(tracking.postponed, picture.id)
+            self._stages = OrderedStages(tracking.model_copy(update={"postponed": postponed}))
+
+    def prepare_release(self) -> None:
+        spec = self.stream.spec
+        if spec.motion and (spec.zones or spec.lines) and not self._stages.is_empty:
+            self.pictures.leave_for_next_owner()
+
     def checkpoint(self, *, released: bool = False) -> Checkpoint:
-        """One at a time."""
+        """One at a time, and only while no picture waits."""
         complete = released or _saves_all(self.stream.spec)
         self._saved_as_complete |= complete
         self._saved, self.is_stale, self.lacks_events = list(self.unpublished), False, False
@@ -154,7 +180,7 @@ class ResultQueue:
             answered=self._answered,
             unsent=[outcome for delivery in self.unpublished for outcome in delivery.outcomes],
             refused=list(self.refused.values()),
-            tracking=self._stages.state(),
+            tracking=self._stages.state().model_copy(update={"picture": self.stream.last_image.picture}),
             complete=complete,
             released=released,
             suspicion=self.poison,
@@ -183,11 +209,15 @@ class ResultQueue:
         frame.may_be_repeat = not self._inherited_all and (delivery.redelivered or self._maybe_resent > 0)
         if self._maybe_resent and delivery.ends_message and not delivery.redelivered:
             self._maybe_resent -= 1
+        self.pictures.offer(frame, delivery.own_image)
         delivery.stage_s.update(self._stages.run(frame))
+        delivery.unsaved |= self.pictures.take(frame, delivery.own_image, self._stages.number)
+        if self.pictures.needs_review(frame) and is_dwell_near(self._stages.state().watching, frame.spec):
+            delivery.unsaved |= self.pictures.leave_for_next_owner()  # In case we crash before the `dwell`.
         result = frame.result
         if result.leg and self.stream.spec.delivery == "live":  # So that no reader waits for what it left behind.
             result = result.model_copy(update={"leg": 0})
-        return with_event_ids(result) if result.events else result
+        return with_event_ids(result) if result.events or result.muted else result
 
 
 def _unless_passed_over(outcome: Result | Gap, position: TrackerPosition) -> Result | Gap:
@@ -196,7 +226,7 @@ def _unless_passed_over(outcome: Result | Gap, position: TrackerPosition) -> Res
         return outcome
     detections = [each.model_copy(update={"track_id": None}) for each in outcome.detections]
     events = [each for each in outcome.events if each.type == "camera"]
-    return outcome.model_copy(update={"detections": detections, "events": events})
+    return outcome.model_copy(update={"detections": detections, "events": events, "muted": []})
 
 
 def _saves_all(spec: StreamSpec) -> bool:

@@ -30,6 +30,9 @@ _QUICK_SCANS = 12
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _OTHER_START = re.compile(rb"RIFF|BM|II|MM|GIF8|P[0-7fy]|....ftyp", re.DOTALL)
 _BASELINE, _PROGRESSIVE, _START_OF_SCAN, _END_OF_IMAGE = (0xC0, 0xC1), 0xC2, 0xDA, 0xD9
+_HUFFMAN_TABLES = 0xC4
+_TABLES = (_HUFFMAN_TABLES, 0xDB, 0xDD)
+_BARE_JFIF = b"\xff\xe0\x00\x10JFIF\x00"
 _PARSED_SEGMENTS = frozenset((0xC4, 0xDB, 0xDD, 0xE0, 0xE1, 0xE2, 0xED))
 _SKIPPED_SEGMENTS = frozenset((*range(0xE3, 0xED), 0xEE, 0xEF, 0xFE))
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
@@ -53,6 +56,31 @@ def is_slow(data: bytes) -> bool:
         return not _is_quick(data)
     except BadFrame:
         return False
+
+
+def is_plain_jpeg(data: bytes, side_px: int) -> bool:
+    """Whether it is one whole baseline JPEG of at most that size, with no metadata, that every browser shows alike."""
+    at, markers = 2, set[int]()
+    try:
+        for _ in range(_QUICK_PARTS if data.startswith(JPEG_START) else 0):
+            lead, marker, length = struct.unpack_from(">BBH", data, at)
+            markers.add(marker)
+            if lead != 0xFF:
+                return False
+            if marker == _START_OF_SCAN:
+                after = _MARKER.search(data, at + 2)
+                is_whole = after is not None and after[0][1] == _END_OF_IMAGE and after.end() == len(data)
+                return is_whole and markers >= {_BASELINE[0], _HUFFMAN_TABLES}
+            if marker == _BASELINE[0]:
+                height, width, channels = struct.unpack_from(">HHB", data, at + 5)
+                if not (0 < height <= side_px and 0 < width <= side_px and channels in (1, 3)):
+                    return False
+            elif marker not in _TABLES and not data.startswith(_BARE_JFIF, at):
+                return False
+            at += 2 + length
+    except struct.error:
+        pass
+    return False
 
 
 def check_limits(data: bytes) -> None:

@@ -43,7 +43,17 @@ def plan_updates(records: Records, membership: Membership) -> Iterator[tuple[Mem
         if start or stop or models or due:
             costs = {identity: {id: each.cost for id, each in by_id.items()} for identity, by_id in due.items()}
             runtimes = {identity: {id: each.runtime for id, each in by_id.items()} for identity, by_id in due.items()}
-            yield member, AssignmentUpdate(start=start, stop=stop, warm=models, costs=costs, runtimes=runtimes)
+            yield (
+                member,
+                AssignmentUpdate(
+                    start=start,
+                    stop=stop,
+                    warm=models,
+                    costs=costs,
+                    runtimes=runtimes,
+                    without_pictures=records.tenants_without_pictures(),
+                ),
+            )
 
 
 def _profiles_to_send(

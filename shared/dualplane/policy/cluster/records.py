@@ -14,6 +14,7 @@ from dualplane.schemas.records.cluster import (
     ProfileRecord,
     SiteRecord,
     StreamRecord,
+    TenantRecord,
 )
 
 R = TypeVar("R", bound=Record)
@@ -80,6 +81,9 @@ class Records:
 
     def is_drained(self, worker: str) -> bool:
         return worker in self._records[DrainRecord]
+
+    def tenants_without_pictures(self) -> list[str]:
+        return sorted(name for name, tenant in self.of(TenantRecord).items() if not tenant.spec.pictures)
 
     def model_of(self, stream: StreamRecord) -> ModelRecord | None:
         return self.of(ModelRecord).get(stream.spec.model)

@@ -50,8 +50,14 @@ class LoadMonitor:
         if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
             tenancy = Tenancy(self.policy(records, membership), records, membership)
             planned, reassignments = plan_quotas(tenancy), self._reclaimer.plan(tenancy, records, membership, now_s)
+        without_pictures = records.tenants_without_pictures()
         quotas = {
-            worker: QuotaUpdate(terms=planned.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
+            worker: QuotaUpdate(
+                terms=planned.get(worker, {}),
+                readers=readers,
+                max_waiting_bytes=waiting[worker],
+                without_pictures=without_pictures,
+            )
             for worker in workers
         }
         return LoadReview(quotas, reassignments)

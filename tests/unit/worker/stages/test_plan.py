@@ -29,6 +29,7 @@ from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline
 from dualplane.worker.stages.base import BatchStage
 from dualplane.worker.stages.plan import BATCH_STAGES, plan_stages
 from dualplane.worker.streams.checkpointer import Checkpointer
+from dualplane.worker.telemetry.outcome_reporter import OutcomeReporter
 from tests.support.samples.models import node, write_classifier, write_constant, write_graph, write_yolox
 from tests.support.services.reorder_buffers import buffer_of, deliver
 from tests.support.waiting import eventually
@@ -58,7 +59,7 @@ class OneSlot:
         self.engine = OnnxEngine(choose_device("cpu"), 1, cache)
         devices, watchdog = Devices([self.engine]), Watchdog(30)
         self.registry = ModelRegistry(devices, watchdog, self.spawn, lambda: None)
-        self.pipeline = Pipeline("w", devices, self.spawn, watchdog, DEFAULT_SCHEDULING)
+        self.pipeline = Pipeline("w", devices, self.spawn, watchdog, DEFAULT_SCHEDULING, OutcomeReporter([]))
         self.spawn(self.pipeline.decoding.run())
 
     def spawn(self, work):
