@@ -85,9 +85,9 @@ class SimulatedReader:
         handling_s = process.site.rng.choice(_HANDLING_S)
         async for result in await self._subscribe(process):
             seen, before = _seen(result), stored.pop(FrameId(result.stream, result.run, result.seq), None)
-            for name in (event.picture for event in result.events if event.picture):
-                image = process.site.pictures.get(name)
-                self._history.pictures.setdefault(name, None if image is None else int(image))
+            for picture in (event.picture for event in result.events if event.picture):
+                image = process.site.pictures.get(picture)
+                self._history.pictures.setdefault(picture, None if image is None else int(image))
             if result.status == RECOVERED:
                 name = seen.name._replace(run=result.run.removesuffix(f"-{RECOVERED}"))
                 self._history.recovered[name] = self._history.recovered.get(name, ()) + seen.events
