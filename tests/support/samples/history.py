@@ -4,6 +4,7 @@ import itertools
 from datetime import UTC, datetime
 
 from dualplane.schemas.api.history import EventQuery
+from dualplane.schemas.site.spec import LineSpec, StreamSpec, ZoneSpec
 from dualplane.schemas.wire.history import EventPicture
 from dualplane.schemas.wire.results import Event, Result
 
@@ -38,3 +39,11 @@ def picture(number, size_bytes=100, stream=DOOR):
 
 def all_events(streams="acme/*", **fields):
     return EventQuery(**{"streams": streams, "since": 0, "until": 1e12, "limit": 1000, **fields})
+
+
+def stream_spec(zones=("hall",), lines=("gate",), schedule=None):
+    return StreamSpec(
+        model="people",
+        zones={name: ZoneSpec(points=((0, 0), (1, 0), (1, 1)), schedule=schedule) for name in zones},
+        lines={name: LineSpec(points=((0, 0), (1, 1))) for name in lines},
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, SQLAlchemyError
 
 from dualplane.runtime.files.writing import make_folder, sync_path
 from dualplane.schemas.errors import InvalidInput, Unavailable, one_line
@@ -73,6 +73,8 @@ class Database:
                     connection = stack.enter_context(self._begun(deadline_s, writes=writes))
                 yield connection
                 connection.commit()
+        except DataError as error:  # Trying again would not help, and would hold up all that waits behind it.
+            raise InvalidInput(f"the history's database refused a value: {one_line(error.orig or error)}") from None
         except (SQLAlchemyError, sqlite3.Error, OSError) as error:
             if time.monotonic() < deadline_s:
                 raise Unavailable(self._explain(error)) from None

@@ -140,7 +140,7 @@ def added_counts(events: Sequence[NewEvent]) -> dict[tuple[Region, int, str], Ro
         if change < 0:
             row["dwell_s"] += event.seconds
             row["longest_s"] = max(row["longest_s"], event.seconds)
-        # A microsecond apart, so that the events of one frame keep their order, whatever their labels.
+        # A microsecond apart, so that frames which have the same time keep their order, whatever their labels.
         simultaneous[region, event.captured_at] += 1
         if (at_us := int(into_s * 1e6) + simultaneous[region, event.captured_at]) >= row["last_us"]:
             row["occupancy"], row["last_us"] = event.occupancy, at_us

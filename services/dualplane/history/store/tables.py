@@ -34,6 +34,14 @@ tenants = Table(
     sqlite_autoincrement=True,
 )
 
+# The deletions of tenants that have been carried out, since the cluster goes on telling of them.
+removals = Table(
+    "removals",
+    metadata,
+    Column("name", NAME, primary_key=True),
+    Column("deletion", BigInteger, primary_key=True),
+)
+
 # Events that no filter tells apart. A field that they lack is empty.
 series = Table(
     "series",

@@ -25,6 +25,11 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "removals",
+        Column("name", NAME, primary_key=True),
+        Column("deletion", BigInteger, primary_key=True),
+    )
+    op.create_table(
         "series",
         Column("id", ROW_ID, primary_key=True, autoincrement=False),
         Column("stream", NAME, nullable=False),

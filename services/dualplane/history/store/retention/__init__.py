@@ -1,0 +1,1 @@
+"""Keeps each tenant's history within its ages and its bytes."""
