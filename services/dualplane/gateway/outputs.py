@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.streams.output_filters import unmatched_filters
 from dualplane.runtime.control.plane import ControlPlane, inbox
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.causes import OUTPUT, SEALED
@@ -15,14 +16,14 @@ from dualplane.schemas.codec import Value, encode
 from dualplane.schemas.control.outputs import OutputAction, OutputReply, OutputRequest
 from dualplane.schemas.errors import NotFound, Unavailable, suggest
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.records.cluster import OutputRecord
+from dualplane.schemas.records.cluster import ModelRecord, OutputRecord, StreamRecord
 from dualplane.schemas.records.keys import wrong_key
 
 Reply = TypeVar("Reply", bound=Value)
 
 _TIMEOUTS_S: dict[OutputAction, float] = {"list": 3.0, "retire": 120.0}
 _TIMEOUT_S = 45.0
-_COUNTS = ("backlog", "sent", "rejected", "kept", "shed", "discarded", "gaps")
+_COUNTS = ("backlog", "sent", "rejected", "kept", "shed", "discarded", "gaps", "off_schedule", "in_cooldown")
 _NO_KEY = wrong_key("outputs")
 _NONE_RUNNING = "no outputs service is running; run `dualplane serve outputs`"
 _NO_NATS = "NATS is out of reach; see `dualplane status`"
@@ -66,7 +67,7 @@ class OutputsClient:
         return outputs if self.services else [o.model_copy(update={"problems": [self._outage()]}) for o in outputs]
 
     def problems(self) -> list[Problem]:
-        """There are none while no service can be heard, which is one problem of the cluster."""
+        """That no service can be heard is one problem of the cluster, and not one of each output."""
         problems = []
         for output in self._merged():
             for line in output.problems:
@@ -96,7 +97,14 @@ class OutputsClient:
     def _merged(self) -> list[OutputInfo]:
         reports = [self._reports.get(service, {}) for service in self.services]
         names = {*self._records.of(OutputRecord), *(name for report in reports for name in report or ())}
-        return [_merge(name, [*self._reported(name).values()], is_any_silent=None in reports) for name in sorted(names)]
+        return [
+            _merge(name, [*self._reported(name).values()], self._unmatched(name), is_any_silent=None in reports)
+            for name in sorted(names)
+        ]
+
+    def _unmatched(self, output: str) -> list[str]:
+        record, streams = self._records.of(OutputRecord).get(output), self._records.of(StreamRecord).values()
+        return list(unmatched_filters(record, streams, self._records.of(ModelRecord))) if record else []
 
     def _reported(self, output: str) -> dict[str, OutputInfo]:
         """By service."""
@@ -126,7 +134,7 @@ class OutputsClient:
         return reply.model_validate_json(data)
 
 
-def _merge(name: str, reports: list[OutputInfo], *, is_any_silent: bool) -> OutputInfo:
+def _merge(name: str, reports: list[OutputInfo], unmatched: list[str], *, is_any_silent: bool) -> OutputInfo:
     """One output, from what each service says of it. `is_any_silent` is whether another service did not answer."""
     states = {each.state for each in reports}
     state = next((each for each in ("failing", "ok", "deleted") if each in states), "unknown")
@@ -134,4 +142,4 @@ def _merge(name: str, reports: list[OutputInfo], *, is_any_silent: bool) -> Outp
     problems = list(dict.fromkeys(line for each in reports for line in each.problems))
     if state == "unknown" and (is_any_silent or counts["backlog"]):
         problems.append("the outputs service that sends it does not answer; check its log, and its link to NATS")
-    return OutputInfo(name=name, state=state, problems=problems, **counts)
+    return OutputInfo(name=name, state=state, problems=[*problems, *unmatched], **counts)

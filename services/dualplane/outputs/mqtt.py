@@ -15,11 +15,10 @@ from dualplane.outputs import sink
 from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, OutputMessage, SendFailed, describe_failure
 from dualplane.runtime.service.timing import first_to_end, wait_for_any, wait_until
 from dualplane.schemas.names import name_of, tenant_of
-from dualplane.schemas.site.outputs import OutputSpec
+from dualplane.schemas.site.outputs import DEFAULT_TOPIC, OutputSpec
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_PREFIX = "dualplane"
 _KEEPALIVE_S = 15
 _DISCONNECT_S = 1.0
 _MAX_BACKOFF_STEPS = 4
@@ -41,8 +40,8 @@ _ESCAPES = str.maketrans({character: f"%{ord(character):02X}" for character in "
 _quiet = logging.Logger("mqtt", logging.CRITICAL + 1)  # We report what it would, in our own words.
 
 
-def topic_of(prefix: str, message: OutputMessage) -> str:
-    levels = (tenant_of(message.stream), name_of(message.stream), message.type)
+def topic_of(prefix: str, stream: str, *more: str) -> str:
+    levels = (tenant_of(stream), name_of(stream), *more)
     return "/".join([prefix, *(level.translate(_ESCAPES) for level in levels)])
 
 
@@ -105,7 +104,8 @@ class MqttSink:
     def __init__(self, spec: OutputSpec, tls: ssl.SSLContext) -> None:
         self.problem: str | None = None
         self._endpoint = spec.endpoint
-        self._prefix = spec.topic or _DEFAULT_PREFIX
+        self._prefix = spec.topic or DEFAULT_TOPIC
+        self._picture_prefix = spec.picture_topic
         self._tls = tls if self._endpoint.is_tls else None
         self._client: _ReasonCodeClient | None = None
         self._broken = asyncio.Event()
@@ -124,7 +124,12 @@ class MqttSink:
             await asyncio.sleep(sink.retry_pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
 
     async def send(self, message: OutputMessage) -> None:
-        await wait_until(lambda: self._client is not None, CALL_TIMEOUT_S)
+        if self._picture_prefix and message.jpeg:  # First, so that whatever the event sets off finds it there.
+            await self._publish(topic_of(self._picture_prefix, message.stream), message.jpeg)
+        await self._publish(topic_of(self._prefix, message.stream, message.type), message.body)
+
+    async def _publish(self, topic: str, payload: bytes) -> None:
+        await wait_until(lambda: self._client is not None and not self._broken.is_set(), CALL_TIMEOUT_S)
         client, broken = self._client, self._broken
         if client is None:
             raise SendFailed(self.problem or describe_failure(TimeoutError()))
@@ -134,7 +139,7 @@ class MqttSink:
             raise aiomqtt.MqttError
 
         try:
-            await first_to_end(client.publish(topic_of(self._prefix, message), message.body, qos=1), fail_when_broken())
+            await first_to_end(client.publish(topic, payload, qos=1), fail_when_broken())
         except aiomqtt.MqttError as error:
             broken.set()
             if client.disconnect_code in _REJECTIONS:

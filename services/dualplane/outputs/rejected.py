@@ -78,5 +78,12 @@ def _next(kept: list[RejectedRow], done: int) -> int | None:
 
 
 def _for_api(row: RejectedRow) -> RejectedMessage:
-    fields = vars(row.message) | {"body": json.loads(row.message.body)}
-    return RejectedMessage(**fields, rejected_at=row.at, reason=row.reason)
+    message = row.message
+    return RejectedMessage(
+        id=message.id,
+        stream=message.stream,
+        type=message.type,
+        rejected_at=row.at,
+        reason=row.reason,
+        body=json.loads(message.body),
+    )

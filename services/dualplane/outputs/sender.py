@@ -12,8 +12,10 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, tzinfo
 from typing import Literal
 
+from dualplane.outputs.holds import hold_of, to_remember
 from dualplane.outputs.sink import OutputMessage, SendFailed, Sink, messages_in, retry_pause_s
 from dualplane.outputs.stats import OutputsDatabase, OutputStats, StatsStore
 from dualplane.policy.tenancy.limits import BacklogCap
@@ -96,13 +98,13 @@ class OutputBacklog:
     def __init__(self, stats: OutputStats, selection: Selection, data: DataPlane, arrived: asyncio.Event) -> None:
         """`arrived` is set whenever a batch arrives."""
         self.queue = selection_queue(stats.output, selection)
+        self.selection = selection
         self.held: deque[Delivered] = deque()  # The broker's prefetch bounds it.
         self.length = 0
         self.excess = 0
         """How many batches are to be shed."""
         self._kept: int | None = None
         self._stats = stats
-        self._selection = selection
         self._data = data
         self._arrived = arrived
         self._consumer: Consumer | None = None
@@ -161,11 +163,22 @@ class OutputBacklog:
 
     def messages_in(self, batch: Delivered) -> list[OutputMessage]:
         try:
-            return messages_in(batch.body, self._selection)
+            return messages_in(batch.body, self.selection)
         except Malformed as error:
             log.debug("output %s cannot read a batch: %s", self._stats.output, error)
             self._stats.count_gap("unreadable")
             return []
+
+    def holds_back(self, message: OutputMessage, zone: tzinfo) -> bool:
+        """Whether the schedule or the cool-down does. If so, it is counted."""
+        if hold := hold_of(message, self.selection, zone, self._stats.last_sent):
+            self._stats.count(message, hold)
+        return hold is not None
+
+    def count_sent(self, message: OutputMessage, zone: tzinfo) -> None:
+        """Only now does its cool-down begin, so an alarm that never arrived silences no other."""
+        self._stats.note_sent(to_remember(message, self.selection, zone, self._stats.last_sent))
+        self._stats.count(message, "sent")
 
     async def measure(self, limit: BacklogCap | None) -> None:
         is_long = max(len(self.held), self.length) >= PREFETCH // 2
@@ -176,11 +189,13 @@ class OutputBacklog:
             self.excess = max(self.length - backlog_bound(self.queue, limit, mean_bytes, self._kept or 0), 0)
             self._kept = self.length - self.excess
 
-    async def drop_oldest(self, most: int, cause: Literal["backlog_full", "deleted"], store: StatsStore) -> None:
-        """Gives up batches that are held, and counts their messages."""
+    async def drop_oldest(
+        self, most: int, cause: Literal["backlog_full", "deleted"], store: StatsStore, zone: tzinfo
+    ) -> None:
+        """Gives up batches that are held, and counts their messages. One that would not have been sent is no loss."""
         oldest = list(self.held)[:most]
         for message in (message for batch in oldest for message in self.messages_in(batch)):
-            if not self._stats.is_repeat(message):
+            if not self._stats.is_repeat(message) and not self.holds_back(message, zone):
                 self._stats.count(message, "shed" if cause == "backlog_full" else "discarded")
                 self._stats.note_loss(cause)
         await store.save()  # First, or a crash would lose them without a count.
@@ -213,6 +228,8 @@ class OutputSender:
     store: StatsStore
     cap: BacklogCap | None = None
     """Each queue's part of its tenant's `max_queued`."""
+    zone: tzinfo = UTC
+    """The site's."""
 
     def __post_init__(self) -> None:
         self._arrived = asyncio.Event()
@@ -268,6 +285,8 @@ class OutputSender:
             batch = backlog.held[0]
             for message in backlog.messages_in(batch):
                 await self._deliver(message, sink, backlog, batch)
+            if self.stats.unsaved.last_sent and backlog.selection.holds_back and not self.store.problem:
+                await self.store.save()  # Before the ack, or a crash would forget a cool-down.
             if backlog.starts_with(batch):
                 await backlog.ack_oldest(1)  # Last: a crash above repeats an event instead of losing it.
             await asyncio.sleep(0)
@@ -293,11 +312,11 @@ class OutputSender:
                 await backlog.open_if_filled()
             await backlog.measure(self.cap)
             while backlog.excess and not backlog.is_lost and await backlog.has_batch():
-                await backlog.drop_oldest(backlog.excess, "backlog_full", self.store)
+                await backlog.drop_oldest(backlog.excess, "backlog_full", self.store, self.zone)
         self._measured_s = now_s()  # After shedding, or a flood would leave no turn for sending.
 
     async def _deliver(self, message: OutputMessage, sink: Sink, backlog: OutputBacklog, batch: Delivered) -> None:
-        """Returns once it is sent, kept as rejected, or shed."""
+        """Returns once it is sent, held back, kept as rejected, or shed."""
         refusals = 0
         while True:
             await self._keep_within_bounds()
@@ -309,8 +328,10 @@ class OutputSender:
             try:
                 async with self.stats.sending:
                     if not self.stats.is_repeat(message):  # Another broker may have brought it too.
+                        if backlog.holds_back(message, self.zone):
+                            return
                         await sink.send(message)
-                        self.stats.count(message, "sent")
+                        backlog.count_sent(message, self.zone)
                 self._problem, self._failures_in_a_row = None, 0
                 return
             except SendFailed as failure:
@@ -346,7 +367,9 @@ class OutputSender:
         self._problem = problem
 
 
-async def discard_backlog(stats: OutputStats, selection: Selection, data: DataPlane, store: StatsStore) -> None:
+async def discard_backlog(
+    stats: OutputStats, selection: Selection, data: DataPlane, store: StatsStore, zone: tzinfo
+) -> None:
     """Empties one queue of a deleted output, and counts its messages as discarded."""
     backlog, deadline_s = OutputBacklog(stats, selection, data, asyncio.Event()), now_s() + _LEASE_WAIT_S
     try:
@@ -362,7 +385,7 @@ async def discard_backlog(stats: OutputStats, selection: Selection, data: DataPl
         await store.load_handled(stats.output)
         while backlog.is_open:
             if backlog.held:
-                await backlog.drop_oldest(len(backlog.held), "deleted", store)
+                await backlog.drop_oldest(len(backlog.held), "deleted", store, zone)
             await backlog.close_if_empty()
     finally:
         await backlog.close()

@@ -8,12 +8,15 @@ import contextlib
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, tzinfo
 from functools import cached_property, partial
+from zoneinfo import ZoneInfo
 
 from prometheus_client import Metric
 
 from dualplane.outputs import rejected
 from dualplane.outputs.mqtt import MqttSink
+from dualplane.outputs.pictures import PictureFetcher, PictureSink, link_start
 from dualplane.outputs.sender import OutputSender, discard_backlog
 from dualplane.outputs.sink import ClosedSink, Sink
 from dualplane.outputs.stats import OUTCOMES, OutputsDatabase, StatsStore
@@ -23,6 +26,7 @@ from dualplane.runtime.control.keys import OUTPUTS_BROKER_USER, Keys
 from dualplane.runtime.control.plane import STORE_CHANGES, ControlPlane, inbox, output_replies
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
+from dualplane.runtime.http.history import HistoryClient
 from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
@@ -76,11 +80,16 @@ class OutputsService(Service[Tick]):
     def __init__(self, settings: Settings, control: ControlPlane, data: DataPlanes) -> None:
         super().__init__(settings.name, control)
         self._data = data
-        self._store = Store(control, Keys.of(self.role, settings))
+        self._keys = Keys.of(self.role, settings)
+        self._store = Store(control, self._keys)
         self._records = self._store.records
         self._store_outage: str | None = None
         self._stats = StatsStore(settings.dir)
         self._ca = settings.tls_ca
+        self._link_start = link_start(settings.public_url)
+        self._history = HistoryClient(settings, self._keys)
+        self._fetcher = PictureFetcher(self._history)
+        self._zone: tzinfo = UTC
         self._running: dict[str, _RunningOutput] = {}
         self._open_requests = 0
 
@@ -90,6 +99,7 @@ class OutputsService(Service[Tick]):
         await self.listen(inbox(self.role, self.name), self._receive, OutputRequest)
         await super().start()
         self.spawn(self._keep_saving())
+        self.spawn(self._fetcher.run())
         self.every(_TICK_S, Tick(), _STEADY_S)
 
     async def handle(self, message: Tick) -> None:
@@ -104,6 +114,7 @@ class OutputsService(Service[Tick]):
         """What is not yet sent goes back to the queue, for the next service."""
         await _stop(list(self._running.values()))
         await self._stats.save()
+        await self._history.close()
 
     async def check_ready(self) -> None:
         await super().check_ready()
@@ -124,13 +135,15 @@ class OutputsService(Service[Tick]):
         stats = {key: self._stats.of(each.name) for key, each in outputs.items()}
         messages = {(*key, outcome): each.counts[outcome] for key, each in stats.items() for outcome in OUTCOMES}
         failures = {key: each.counts["failures"] for key, each in stats.items()}
+        pictures = {key: each.counts["picture_failures"] for key, each in stats.items()}
         losing = {key: bool(each.recent_losses()) for key, each in stats.items()}
         gaps = {key: each.gaps for key, each in outputs.items()}
         backlogs = {key: each.backlog for key, each in outputs.items()}
         kept = {key: each.kept for key, each in outputs.items()}
         failing = {key: each.state == "failing" for key, each in outputs.items()}
-        yield counter("output_messages", "Messages sent, rejected, shed or discarded.", messages, *labels, "fate")
+        yield counter("output_messages", "Messages, by what became of them.", messages, *labels, "fate")
         yield counter("output_failures", "Tries that failed.", failures, *labels)
+        yield counter("output_picture_failures", "Messages sent without the picture asked for.", pictures, *labels)
         yield counter("output_gaps", "Losses of an unknown number of messages.", gaps, *labels)
         yield gauge("output_backlog", "Batches of results that wait to be sent.", backlogs, *labels)
         yield gauge("output_kept", "Rejected messages that can be sent again.", kept, *labels)
@@ -150,23 +163,30 @@ class OutputsService(Service[Tick]):
             self._running[name].stop.set()
             if self._running[name].task.done():
                 del self._running[name]
+        if timezone := self._records.timezone:  # Or else the last that we knew, in case the store was lost.
+            self._zone = ZoneInfo(timezone)
         limits = QueueLimits(self._records)
         for name, record in self._records.of(OutputRecord).items():
             running = self._running.get(name)
             if running is None or running.record != record or running.stop.is_set():
                 running = self._running[name] = self._start(record, running)
             for sender in running.senders:
-                sender.cap = limits.backlog_cap(tenant_of(name))
+                sender.cap, sender.zone = limits.backlog_cap(tenant_of(name)), self._zone
 
     def _start(self, record: OutputRecord, previous: _RunningOutput | None) -> _RunningOutput:
         stats, stop, make_sink = self._stats.of(record.name), asyncio.Event(), partial(self._make_sink, record)
+        stats.note_picture(None)  # The edit may have mended it.
         senders = [OutputSender(stats, record.selections, each, make_sink, self._stats) for each in self._data.values()]
         return _RunningOutput(record, senders, stop, self.spawn(_run_senders(senders, stop, stats.sending, previous)))
 
     def _make_sink(self, record: OutputRecord) -> Sink:
         if record.sealed:
             return ClosedSink()
-        return (MqttSink if record.spec.endpoint.is_mqtt else WebhookSink)(record.spec, self._tls)
+        spec = record.spec
+        sink = (MqttSink if spec.endpoint.is_mqtt else WebhookSink)(spec, self._tls)
+        if spec.picture == "none" and not spec.picture_topic:
+            return sink
+        return PictureSink(sink, spec, self._stats.of(record.name), self._keys, self._link_start, self._fetcher)
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -229,7 +249,7 @@ class OutputsService(Service[Tick]):
         if retired := self._records.of(RetiredOutput).get(name):
             for selection in retired.unused_by(made_again):
                 for plane in self._data.values():
-                    await discard_backlog(self._stats.of(name), selection, plane, self._stats)
+                    await discard_backlog(self._stats.of(name), selection, plane, self._stats, self._zone)
             await self._discard_rejected(name, until=retired.at if name in self._records.of(OutputRecord) else None)
 
     async def _discard_rejected(self, name: str, until: float | None) -> None:

@@ -5,20 +5,37 @@ import json
 import socket
 import ssl
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, cast
 
 from dualplane.schemas.codec import decode
 from dualplane.schemas.names import matches
 from dualplane.schemas.records.keys import wrong_key
 from dualplane.schemas.site.outputs import Selection
-from dualplane.schemas.wire.results import Result, ResultBatch, RunNotice, result_id, with_event_ids
+from dualplane.schemas.wire.results import Event, Result, ResultBatch, RunNotice, result_id, with_event_ids
 
 CALL_TIMEOUT_S = 10.0
 TRIES_IF_BROKEN = 20
 """Or one message that crashes the receiver would block all the later ones."""
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
+
+
+class Subject(NamedTuple):
+    """What has a cool-down of its own."""
+
+    stream: str
+    place: str
+    """The zone or the line, if there is one."""
+    type: str
+
+
+class Trigger(NamedTuple):
+    """An event for which a message is sent, or its frame if the output sends every result."""
+
+    subject: Subject
+    at: float | None
+    camera_state: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,9 @@ class OutputMessage:
     stream: str
     type: str
     body: bytes
+    triggers: tuple[Trigger, ...] = ()
+    jpeg: bytes | None = field(default=None, repr=False)
+    """For an MQTT output's `picture_topic`."""
 
 
 def messages_in(body: bytes, selection: Selection) -> list[OutputMessage]:
@@ -43,18 +63,41 @@ def messages_in(body: bytes, selection: Selection) -> list[OutputMessage]:
 
 
 def _messages_of(result: Result, selection: Selection) -> Iterator[OutputMessage]:
-    wanted = [each for each in result.events if not selection.events or each.type in selection.events]
+    wanted = [each for each in result.events if is_selected(each, selection)]
     if selection.send == "events":
         frame = result.model_dump(mode="json", include={"stream", "run", "seq", "captured_at"})
         for event in wanted:
-            yield _message(str(event.id), event.type, frame | event.model_dump(mode="json", exclude_none=True))
+            size = result.model_dump(include={"width", "height"}, exclude_none=True) if event.box else {}
+            fields = frame | size | event.model_dump(mode="json", exclude_none=True)
+            yield _message(str(event.id), event.type, fields, [_trigger(result, event)])
     elif wanted or selection.wants_every_result:
-        yield _message(result_id(result), "result", result.model_dump(mode="json"))
+        whole = Trigger(Subject(result.stream, "", "result"), result.captured_at)
+        triggers = [_trigger(result, each) for each in wanted] or [whole]
+        yield _message(result_id(result), "result", result.model_dump(mode="json", exclude={"muted"}), triggers)
 
 
-def _message(name: str, kind: str, fields: dict[str, Any]) -> OutputMessage:
-    body = json.dumps({"id": name, "type": kind, **fields}, separators=(",", ":")).encode()
-    return OutputMessage(name, fields["stream"], kind, body)
+def is_selected(event: Event, selection: Selection) -> bool:
+    """An event that lacks what a filter looks at, as `camera` lacks a zone, passes only if `events` names its type."""
+    zones, lines, labels = selection.zones, selection.lines, selection.labels
+    if selection.events:
+        filters = ((zones, event.zone), (lines, event.line), (labels, event.label))
+        return event.type in selection.events and all(not only or its in (None, *only) for only, its in filters)
+    is_there = not (zones or lines) or event.zone in zones or event.line in lines
+    return is_there and (not labels or event.label in labels)
+
+
+def _trigger(result: Result, event: Event) -> Trigger:
+    at = result.captured_at if event.captured_at is None else event.captured_at
+    return Trigger(Subject(result.stream, event.zone or event.line or "", event.type), at, event.state)
+
+
+def _message(name: str, kind: str, fields: dict[str, Any], triggers: list[Trigger]) -> OutputMessage:
+    body = compact_json({"id": name, "type": kind, **fields})
+    return OutputMessage(name, fields["stream"], kind, body, tuple(triggers))
+
+
+def compact_json(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
 
 
 class SendFailed(Exception):
@@ -70,8 +113,9 @@ class SendFailed(Exception):
 class Sink(Protocol):
     """A connection to an output's endpoint."""
 
-    problem: str | None
-    """What is known to be wrong without sending anything."""
+    @property
+    def problem(self) -> str | None:
+        """What is known to be wrong without sending anything."""
 
     async def run(self) -> None:
         """Holds the connection until it is cancelled."""

@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
 
-from dualplane.outputs.sink import OutputMessage
-from dualplane.runtime.service.timing import wall_s
+from dualplane.outputs.holds import LastSent
+from dualplane.outputs.sink import OutputMessage, Subject
+from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.errors import Unavailable, cause_and_fix
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of
@@ -26,6 +27,8 @@ MAX_KEPT = 10_000
 MAX_KEPT_BYTES = 32 * MIB
 MAX_REMEMBERED = 10_000
 """Ids of messages that were dealt with. A repeat of an older one is sent again, under the same id."""
+MAX_SUBJECTS = 50_000
+"""Of cool-downs and cameras' states. The one that was sent longest ago is forgotten."""
 
 _BUSY_TIMEOUT_S = 5.0
 _DELETED_KEPT_S = 86_400.0
@@ -39,6 +42,9 @@ CREATE INDEX IF NOT EXISTS handled_by_output ON handled (output, number);
 CREATE TABLE IF NOT EXISTS rejected (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, id TEXT, stream TEXT,
     type TEXT, at REAL, reason TEXT, bytes INTEGER, body BLOB, UNIQUE (output, id));
 CREATE INDEX IF NOT EXISTS rejected_by_output ON rejected (output, number, bytes);
+CREATE TABLE IF NOT EXISTS last_sent (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, stream TEXT, place TEXT,
+    type TEXT, at REAL, camera_state TEXT, UNIQUE (output, stream, place, type));
+CREATE INDEX IF NOT EXISTS last_sent_by_output ON last_sent (output, number);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -46,7 +52,7 @@ COMMIT;
 P = ParamSpec("P")
 T = TypeVar("T")
 
-OUTCOMES = ("sent", "rejected", "shed", "discarded")
+OUTCOMES = ("sent", "rejected", "shed", "discarded", "off_schedule", "in_cooldown")
 _LOSS_SHOWN_S = 600.0
 _LOSSES = {
     "backlog_full": "its backlog was full, and it has shed {shed} messages so far; make its endpoint work and keep up",
@@ -76,6 +82,7 @@ class StatsChange:
     losses: dict[str, float] = field(default_factory=dict)
     """By cause, the Unix time of the last."""
     handled: list[str] = field(default_factory=list)
+    last_sent: dict[Subject, LastSent] = field(default_factory=dict)
 
 
 @dataclass
@@ -117,6 +124,13 @@ class OutputsDatabase:
     def handled_ids(self, output: str) -> list[str]:
         with self._transaction(writes=False) as db:
             return [name for (name,) in db.execute("SELECT id FROM handled WHERE output = ? ORDER BY number", [output])]
+
+    def last_sent(self, output: str) -> dict[Subject, LastSent]:
+        with self._transaction(writes=False) as db:
+            rows = db.execute(
+                "SELECT stream, place, type, at, camera_state FROM last_sent WHERE output = ? ORDER BY number", [output]
+            )
+            return {Subject(*subject): LastSent(at, camera_state) for *subject, at, camera_state in rows}
 
     def keep(self, output: str, message: OutputMessage, reason: str, at: float) -> None:
         """Counts it as rejected, once. Past the bounds the oldest are shed."""
@@ -169,7 +183,9 @@ class OutputsDatabase:
         with self._transaction() as db:
             db.execute("INSERT OR REPLACE INTO deleted VALUES (?, ?)", [output, at])
             for (old,) in db.execute("SELECT output FROM deleted WHERE at < ?", [at - _DELETED_KEPT_S]).fetchall():
-                for table in ("deleted",) if old in existing else ("deleted", "counts", "losses", "handled"):
+                for table in (
+                    ("deleted",) if old in existing else ("deleted", "counts", "losses", "handled", "last_sent")
+                ):
                     db.execute(f"DELETE FROM {table} WHERE output = ?", [old])
 
     @contextlib.contextmanager
@@ -181,7 +197,8 @@ class OutputsDatabase:
                 (version,) = db.execute("PRAGMA user_version").fetchone()
                 if version > VERSION:
                     raise Unavailable("the outputs service's outputs.sqlite is of a later release; upgrade dualplane")
-                if version == 0:
+                # A new table does not raise the version, so an earlier release can still use the file.
+                if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'last_sent'").fetchone():
                     db.executescript(_SCHEMA)
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield db
@@ -202,11 +219,27 @@ def _apply(db: sqlite3.Connection, output: str, change: StatsChange) -> None:
         db.execute("INSERT OR REPLACE INTO losses VALUES (?, ?, ?)", [output, *loss])
     if change.handled:
         db.executemany("INSERT INTO handled VALUES (NULL, ?, ?)", [(output, name) for name in change.handled])
-        db.execute(
-            "DELETE FROM handled WHERE output = :output AND number <="
-            " (SELECT number FROM handled WHERE output = :output ORDER BY number DESC LIMIT 1 OFFSET :most)",
-            {"output": output, "most": MAX_REMEMBERED},
-        )
+        _keep_newest(db, "handled", output, MAX_REMEMBERED)
+    if change.last_sent:
+        rows = [(output, *subject, *last) for subject, last in change.last_sent.items()]
+        db.executemany("INSERT OR REPLACE INTO last_sent VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+        _keep_newest(db, "last_sent", output, MAX_SUBJECTS)
+
+
+def _keep_newest(db: sqlite3.Connection, table: str, output: str, most: int) -> None:
+    db.execute(
+        f"DELETE FROM {table} WHERE output = :output AND number <="
+        f" (SELECT number FROM {table} WHERE output = :output ORDER BY number DESC LIMIT 1 OFFSET :most)",
+        {"output": output, "most": most},
+    )
+
+
+def _add_newest(last_sent: dict[Subject, LastSent], newer: Mapping[Subject, LastSent]) -> None:
+    for subject, last in newer.items():
+        last_sent.pop(subject, None)
+        last_sent[subject] = last
+    while len(last_sent) > MAX_SUBJECTS:
+        del last_sent[next(iter(last_sent))]
 
 
 class OutputStats:
@@ -218,11 +251,14 @@ class OutputStats:
         self.unsaved = StatsChange()
         self.sending = asyncio.Lock()
         """Held while a message is under way."""
+        self.last_sent: dict[Subject, LastSent] = {}
         self._handled: OrderedDict[str, None] = OrderedDict()
+        self._picture_problem: str | None = None
+        self._picture_problem_s = 0.0
 
     @property
     def counts(self) -> Counter[str]:
-        """By outcome, and `failures` and `gaps`."""
+        """By outcome, and `failures`, `gaps` and `picture_failures`."""
         return self.saved.counts + self.unsaved.counts
 
     def is_repeat(self, message: OutputMessage) -> bool:
@@ -241,6 +277,19 @@ class OutputStats:
         if len(self.unsaved.handled) > 2 * MAX_REMEMBERED:
             del self.unsaved.handled[:MAX_REMEMBERED]
 
+    def note_sent(self, newer: Mapping[Subject, LastSent]) -> None:
+        _add_newest(self.last_sent, newer)
+        _add_newest(self.unsaved.last_sent, newer)
+
+    def note_picture(self, problem: str | None) -> None:
+        """Whether a message that was sent had its picture in the way that the output asks for."""
+        if problem:
+            self.unsaved.counts["picture_failures"] += 1
+            if now_s() >= self._picture_problem_s:  # A flood must not fill the log.
+                log.warning("output %s: %s", self.output, problem, extra={"tenant": tenant_of(self.output)})
+            self._picture_problem_s = now_s() + _LOSS_SHOWN_S
+        self._picture_problem = problem
+
     def count_gap(self, cause: Literal["overflow", "unreadable"]) -> None:
         """A gap is a loss whose size nobody can know."""
         self.unsaved.counts["gaps"] += 1
@@ -258,6 +307,8 @@ class OutputStats:
 
     def problems(self) -> list[str]:
         problems = [_LOSSES[cause].format_map(self.counts) for cause in self.recent_losses()]
+        if self._picture_problem and now_s() < self._picture_problem_s:
+            problems.append(self._picture_problem)
         if self.saved.kept:
             cause, fix = cause_and_fix(self.saved.last_rejection, "see its log")
             problems.append(
@@ -308,6 +359,8 @@ class StatsStore:
                     stats.saved.counts -= change.counts
                     stats.unsaved.counts += change.counts
                     stats.unsaved.losses = change.losses | stats.unsaved.losses
+                    _add_newest(change.last_sent, stats.unsaved.last_sent)
+                    stats.unsaved.last_sent = change.last_sent
             else:
                 self.problem = None
                 for name in {*totals, *self.by_output}:
@@ -315,5 +368,8 @@ class StatsStore:
 
     async def load_handled(self, output: str) -> None:
         """Call on taking an output's lease, to learn what its last holder sent."""
-        with contextlib.suppress(Unavailable):  # At worst a message is repeated.
-            self.of(output).remember(await self.call(OutputsDatabase.handled_ids, output))
+        stats = self.of(output)
+        with contextlib.suppress(Unavailable):  # At worst a message is repeated, or a cool-down ends early.
+            stats.remember(await self.call(OutputsDatabase.handled_ids, output))
+            async with self._saving:  # Or a save could take from `unsaved` what we have not read.
+                stats.last_sent = await self.call(OutputsDatabase.last_sent, output) | stats.unsaved.last_sent

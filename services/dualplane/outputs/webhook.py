@@ -22,6 +22,7 @@ _LONGEST_RETRY_AFTER_S = 3600.0
 _BUSY = (408, 425, 429, 502, 503, 504)
 _UNAUTHORIZED = (401, 403, 407, 511)
 _NOT_FOUND = (404, 405, 410, 421, 426, 501)
+_TOO_LARGE = 413
 _TRIES_IF_REFUSED = 3
 
 
@@ -52,6 +53,8 @@ def refusal(status: int, wait_s: float) -> SendFailed:
         fix = "check the secret and the login"
     elif status in _NOT_FOUND:
         fix = "check that it is deployed, and the URL"
+    elif status == _TOO_LARGE:
+        fix, tries = "raise its limit for a request's body", _TRIES_IF_REFUSED
     else:
         fix, tries = "see its log", TRIES_IF_BROKEN if status >= 500 else _TRIES_IF_REFUSED
     return SendFailed(f"it answers {status}; {fix}", tries=tries, wait_s=wait_s)

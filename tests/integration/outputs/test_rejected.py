@@ -47,7 +47,7 @@ async def test_a_command_sends_them_again_after_a_restart_and_an_edit(site, rece
         return None if "unknown" in (listed := await printed(site, "list")) else listed
 
     listed, kept = await eventually(once_it_is_sent_again), await printed(site, "rejected", "shop/hook", "--json")
-    assert listed.splitlines()[1].split() == ["shop/hook", "ok", "0", "0", "3", "0", "0", "0"]
+    assert listed.splitlines()[1].split() == ["shop/hook", "ok", "0", "0", "3", "0", "0", "0", "0", "0"]
     assert [each["body"] for each in json.loads(kept)["messages"]] == list(map(json.loads, first.values()))
 
     receiver.requests, receiver.replies, receiver.usual = [], ["200 OK", "413 Large"], "200 OK"

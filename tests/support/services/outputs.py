@@ -22,9 +22,14 @@ def hook(receiver, more="", path="/in"):
     return f"outputs:\n  shop/hook: {{url: '{receiver.url}{path}', {more}}}\n"
 
 
-def result(seq, *types, stream="shop/door", run="r1", **fields):
-    events = [Event(type=each, zone="dock", label="person", track_id=7) for each in types]
-    return Result(stream=stream, run=run, seq=seq, status="ok", captured_at=100.5, events=events, **fields)
+def event(kind="enter", **fields):
+    return Event(**{"type": kind, "zone": "dock", "label": "person", "track_id": 7} | fields)
+
+
+def result(seq, *types, stream="shop/door", run="r1", at=100.5, **fields):
+    """Each of `types` may also be a whole event."""
+    events = [event(each) if isinstance(each, str) else each for each in types]
+    return Result(stream=stream, run=run, seq=seq, status="ok", captured_at=at, events=events, **fields)
 
 
 class OutputsSite:
@@ -97,7 +102,7 @@ class OutputsSite:
         return words in await self.problems()
 
     def counts(self):
-        """What is not 0 of `sent`, `rejected`, `shed`, `discarded`, `kept` and `gaps`, from the metrics."""
+        """What is not 0 of the messages' fates, `kept` and `gaps`, from the metrics."""
         names, counts = {"dualplane_output_kept": "kept", "dualplane_output_gaps_total": "gaps"}, Counter()
         for sample in (
             sample for metric in self.services["outputs"].metrics() for sample in metric.samples if sample.value

@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from dualplane.outputs import stats
-from dualplane.outputs.sink import OutputMessage
+from dualplane.outputs.holds import LastSent
+from dualplane.outputs.sink import OutputMessage, Subject
 from dualplane.outputs.stats import OutputsDatabase
 from dualplane.schemas.errors import Unavailable
 from tests.support.services.outputs import write_sample_database
@@ -50,3 +51,15 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
         (OutputMessage(f"r{n}", "shop/door", "enter", b'{"seq":%d}' % n), 1.7e9, "it answers 422; see its log")
         for n in (1, 2)
     ]
+
+
+def test_a_file_of_version_1_gains_cool_downs_and_keeps_the_newest(tmp_path, monkeypatch):
+    monkeypatch.setattr(stats, "MAX_SUBJECTS", 2)
+    path = write_sample_database(tmp_path)
+    for at, zone in enumerate("abac"):
+        change = stats.StatsChange(last_sent={Subject("shop/door", zone, "enter"): LastSent(at, None)})
+        OutputsDatabase(tmp_path).update({"shop/hook": change})
+    kept = OutputsDatabase(tmp_path).last_sent("shop/hook")
+    assert {subject.place: last.at for subject, last in kept.items()} == {"a": 2, "c": 3}
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (1,), "an earlier release must still open it"

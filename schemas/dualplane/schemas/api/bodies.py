@@ -175,7 +175,7 @@ class Applied(Value):
     fit: LoadFit | None = None
     """Only of a dry run."""
     notes: list[str] = []
-    """For each of its models whose scale or colour had to be chosen: what was chosen, and why."""
+    """What was chosen for a model's scale or colour and why, and which filters of an output match nothing."""
 
 
 class TokenRequest(Value):

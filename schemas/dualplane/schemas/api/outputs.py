@@ -23,6 +23,10 @@ class OutputInfo(Value):
     discarded: int
     gaps: int
     """How often it lost messages whose number cannot be known."""
+    off_schedule: int = 0
+    """Not sent, because they happened outside its schedule."""
+    in_cooldown: int = 0
+    """Not sent, because they came within its cool-down."""
     problems: list[str]
 
 

@@ -115,8 +115,18 @@ class OutputRecord(RecordWithSecrets, DesiredRecord):
 
     @property
     def selection(self) -> Selection:
-        events = tuple(sorted(set(self.spec.events)))
-        return Selection(pattern=self.pattern, events=events, send=self.spec.send, number=self.queue_number)
+        spec = self.spec
+        return Selection(
+            pattern=self.pattern,
+            events=tuple(sorted(set(spec.events))),
+            send=spec.send,
+            zones=tuple(sorted(set(spec.zones))),
+            lines=tuple(sorted(set(spec.lines))),
+            labels=tuple(sorted(set(spec.labels))),
+            schedule=spec.schedule,
+            cooldown=spec.cooldown,
+            number=self.queue_number,
+        )
 
     @property
     def selections(self) -> tuple[Selection, ...]:

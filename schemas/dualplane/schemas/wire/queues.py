@@ -4,6 +4,7 @@ A broker cannot change a queue's arguments, so any change to them here needs a n
 """
 
 import hashlib
+import json
 import re
 from typing import Literal, NamedTuple
 
@@ -111,6 +112,9 @@ def selection_queue(output: str, selection: Selection) -> Queue:
     binding = binding if selection.wants_every_result else events_key(binding)
     is_legacy = selection.number is None  # As 0.1.0 made it. It is deleted once what it holds has been sent.
     what = binding if is_legacy else " ".join([selection.send, *selection.events, selection.pattern])
+    # Only those that are set, so that a queue without any has the name that it always had.
+    if more := selection.model_dump(mode="json", include={"zones", "lines", "labels", "schedule", "cooldown"}):
+        what += json.dumps(more, sort_keys=True)
     name = f"{_safe_name(name_of(output))}.{hashlib.sha256(what.encode()).hexdigest()[:8]}"
     return Queue(
         tenant=tenant_of(output),

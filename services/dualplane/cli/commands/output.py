@@ -25,10 +25,13 @@ OnlyId = Annotated[str | None, typer.Option("--id", help="Only the message with 
 
 @app.command("list")
 def list_outputs(as_json: Json = False) -> None:
-    """List the outputs, with how many messages each has sent, kept and lost."""
+    """List the outputs, with how many messages each has sent, held back, kept and lost."""
     listed = ask_gateway(OutputList, "GET", "outputs")
-    headings = ("OUTPUT", "STATE", "BACKLOG", "SENT", "KEPT", "SHED", "DISCARDED", "GAPS")
-    rows = [(o.name, o.state, o.backlog, o.sent, o.kept, o.shed, o.discarded, o.gaps) for o in listed.outputs]
+    headings = ("OUTPUT", "STATE", "BACKLOG", "SENT", "KEPT", "SHED", "DISCARDED", "GAPS", "OFF-SCHEDULE", "COOLDOWN")
+    rows = [
+        (o.name, o.state, o.backlog, o.sent, o.kept, o.shed, o.discarded, o.gaps, o.off_schedule, o.in_cooldown)
+        for o in listed.outputs
+    ]
     problems = (describe_problem(Problem.of(o.name, problem)) for o in listed.outputs for problem in o.problems)
     report_reply(listed, [table(headings, rows), problems], as_json=as_json)
 

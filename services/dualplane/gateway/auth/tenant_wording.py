@@ -98,6 +98,8 @@ _OUTPUTS: Rules = (
     (r"(.*its certificate is not trusted); .*", r"\1; check the host's name, or have the cluster's admin trust it"),
     (r"(it holds a rejected message), because .*", rf"\1, because the cluster cannot store it; {_TELL}"),
     (r"(RabbitMQ lacked its queue|its queue filled).*", "it may have lost messages; tell the cluster's admin"),
+    (r"none of its streams .*|its alarms go with the link alone, because the endpoint .*", _SAME),
+    (r"(its alarms go [\w ]+), because .*|(its links to pictures lack [^;]*); .*", rf"\1\2; {_TELL}"),
     (r".*(DUALPLANE_|outputs service|NATS|RabbitMQ).*", f"the cluster cannot send it at the moment; {_TELL}"),
     (r".*", _SAME),
 )

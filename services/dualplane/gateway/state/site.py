@@ -120,10 +120,11 @@ class SiteService:
         if not dry_run and any(change.kind == "subscription" for change in changes):
             with contextlib.suppress(*BROKER_FAILURES):  # A controller does it too.
                 await self._users.set_permissions()
+        notes = [f"model {name}: {model.input_note}" for name, model in models.items() if model.input_note]
         return Applied(
             dry_run=dry_run,
             changes=changes,
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
-            notes=[f"model {name}: {model.input_note}" for name, model in models.items() if model.input_note],
+            notes=[*notes, *site_plan.output_warnings(site, steps, records)],
             fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

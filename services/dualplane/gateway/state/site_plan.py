@@ -10,6 +10,7 @@ from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.streams.masks import check_masks
+from dualplane.policy.streams.output_filters import unmatched_filters
 from dualplane.policy.streams.tiles import expected_tiles
 from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.policy.tenancy.limits import check_limits
@@ -200,6 +201,21 @@ def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> S
     for step in steps:
         _check_pattern_kept(step)
     return SitePlan(steps, not_pruned=[] if prune else left_over)
+
+
+def output_warnings(site: Site, steps: list[Step], records: Records) -> Iterator[str]:
+    """No reason to refuse the file, since a zone may yet be drawn in the dashboard."""
+    after = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
+    for step in steps:
+        if step.new:
+            after[type(step.new), step.new.name] = step.new
+        elif step.old:
+            after.pop((type(step.old), step.old.name), None)
+    streams = [each for each in after.values() if isinstance(each, StreamRecord)]
+    models = {each.name: each for each in after.values() if isinstance(each, ModelRecord)}
+    for each in after.values():
+        if isinstance(each, OutputRecord) and each.name in site.outputs:
+            yield from (f"warning: output {each.name}: {line}" for line in unmatched_filters(each, streams, models))
 
 
 def check_guarantees(steps: list[Step], records: Records, membership: Membership) -> None:

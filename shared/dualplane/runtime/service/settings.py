@@ -1,10 +1,11 @@
 """A service's settings, from `DUALPLANE_*` variables or from flags of the same names."""
 
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dualplane.runtime.net.addresses import DEFAULT_PORT
@@ -117,6 +118,13 @@ class Settings(BaseSettings):
     """Extender: how to reach the API server. By default as its pod's account."""
     extender_port: Port = 8471
     """Extender: where it answers kube-scheduler, on loopback."""
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_web_address(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d+)?(/[^\s?#]*)?", url):
+            raise ValueError("not a web address; write one such as https://cameras.example:8470, with no login")
+        return url
 
     def required(self, field: str) -> str:
         value: SecretStr | str | None = getattr(self, field)

@@ -84,6 +84,8 @@ def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_le
         (wording.output_problem, "it refuses connections; check that it runs, and the port", "refuses connections"),
         (wording.output_problem, "RabbitMQ lacked its queue, so it may have missed messages; marked", "may have lost"),
         (wording.output_problem, "its queue filled while nobody read it, and RabbitMQ shed marked", "may have lost"),
+        (wording.output_problem, "its alarms go without pictures, because marked; set DUALPLANE_X", "pictures; if"),
+        (wording.output_problem, "its links to pictures lack the gateway's address; marked", "address; if"),
         (wording.output_problem, "no outputs service is running; run `marked`", "cannot send it"),
         (wording.output_problem, "it holds a rejected message, because outputs/marked.db is full; x", "cannot store"),
     ],
