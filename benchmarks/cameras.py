@@ -2,6 +2,7 @@
 
 python -m benchmarks.cameras --json
 python -m benchmarks.cameras --parts cost --arms plain_loop_busy dualplane_busy --rounds 1
+python -m benchmarks.cameras --parts pictures
 """
 
 import argparse
@@ -35,6 +36,7 @@ from benchmarks.watching.footage import (
     load_clip,
     unread_s,
 )
+from benchmarks.watching.pictures import measure_pictures
 from dualplane.cli.terminal import say
 from dualplane.inference.devices import usable_cores
 from dualplane.schemas.errors import DualplaneError
@@ -50,7 +52,7 @@ ARMS = {
     "dualplane_keyframes": (STILL, SETTINGS["keyframes"]),
 }
 """Each arm's scene, and dualplane's settings."""
-_PARTS = {"cost": (BUSY, STILL), "events": (CARS, PEOPLE), "held": (BUSY, BUSY_360P)}
+_PARTS = {"cost": (BUSY, STILL), "events": (CARS, PEOPLE), "pictures": (BUSY,), "held": (BUSY, BUSY_360P)}
 _LEAST_ANSWERED = 0.97
 _ATTEMPTS = 3
 _MOST_DETECTIONS_APART = 0.15
@@ -129,6 +131,8 @@ async def run(options: argparse.Namespace, data: Path, folder: Path) -> dict[str
         if "events" in options.parts:
             figures |= await measure_events(data, server, up, options.settings)
             say(f"events: {figures['events']}")
+        if "pictures" in options.parts:
+            figures |= await measure_pictures(data, server, up, options.pairs)
         if "held" in options.parts:
             figures |= await measure_held(data, server, up)
     return figures | {"cores": usable_cores()}
@@ -141,10 +145,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="of the part cost")
     parser.add_argument("--rounds", type=int, default=2, help=f"of the part cost: turns of {LOOP_S} s for each arm")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="of the part events")
+    parser.add_argument("--pairs", type=int, default=6, help="of the part pictures: pairs of turns, with and without")
     parser.add_argument("--workers", type=int, help="for `dualplane up`, if not its default")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be 1 or more")
+    if min(options.rounds, options.pairs) < 1:
+        parser.error("--rounds and --pairs must be 1 or more")
     return options
 
 

@@ -15,7 +15,7 @@ from dualplane.schemas.control import checkup, outputs
 from dualplane.schemas.control import messages as control
 from dualplane.schemas.records.cluster import RECORDS
 from dualplane.schemas.site.templates import SiteDocument
-from dualplane.schemas.wire import batches, checkpoint, frames, previews, results
+from dualplane.schemas.wire import batches, checkpoint, frames, history, previews, results
 
 FOLDER = Path(__file__).parent.parent / "schemas" / "generated"
 NATS_USERS = Path(__file__).parent.parent / "docker" / "nats" / "users.conf"
@@ -29,6 +29,7 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
         [frames.Frame, batches.FrameBatch, frames.EndOfRun, frames.Allowance, checkpoint.Checkpoint],
     ),
     "previews": (layout.RESULTS_EXCHANGE, "RabbitMQ, internal.", [previews.Preview]),
+    "history": (layout.RESULTS_EXCHANGE, "RabbitMQ, internal.", [history.EventPicture, history.OutcomeReport]),
     "control": (
         "dualplane.>",
         "NATS, internal.",

@@ -27,10 +27,11 @@ from dualplane.cli.site import LocalSite
 from dualplane.client import Result, connect
 from dualplane.client.gateway import GatewayClient
 from dualplane.schemas.api.status import Profiles
-from dualplane.schemas.site.spec import Site, StreamSpec
+from dualplane.schemas.site.spec import Site, StreamSpec, TenantSpec
 from dualplane.schemas.wire.results import OK, STILL
 
 ROBOFLOW_VARIABLE = "DUALPLANE_BENCH_ROBOFLOW"
+READERS = "camera readers"
 _PERSON = 0
 _START_S = 30.0
 _SETTLE_S = 5.0
@@ -53,8 +54,14 @@ class Watcher(ABC):
 
     async def measure(self, cameras: int, seconds: float) -> Turn:
         """While it is `watching`. The turn starts once it has settled."""
+        await self.settle(cameras)
+        return await self.time_turn(cameras, seconds)
+
+    async def settle(self, cameras: int) -> None:
         await self.wait_for_frames(cameras, after=0, limit_s=_START_S)
         await asyncio.sleep(_SETTLE_S)
+
+    async def time_turn(self, cameras: int, seconds: float) -> Turn:
         before, start = _cpu_s_by_log(self.process.pid), time.time()
         await asyncio.sleep(seconds)
         after, end = _cpu_s_by_log(self.process.pid), time.time()
@@ -132,6 +139,7 @@ class Up(Watcher):
         variables = environment() | {"DUALPLANE_DEVICE": "cpu"}
         self.process = ChildProcess("dualplane up", argv, variables, folder / "up.log")
         self._turns = itertools.count()
+        self._streams: Mapping[str, StreamSpec] = {}
         self._answers: list[FrameAnswer] = []
         self.with_events: list[tuple[int, Result]] = []
         """The results that have events, each with its camera."""
@@ -172,6 +180,13 @@ class Up(Watcher):
     def answers(self) -> list[FrameAnswer]:
         return self._answers
 
+    async def allow_pictures(self, allowed: bool) -> None:
+        """For the tenant, so that the streams run on untouched."""
+        await self._apply(self._streams, pictures=allowed)
+
+    async def fetch_picture(self, result: Result) -> bytes:
+        return await self._cluster.picture(result.events[0], stream=result.stream)
+
     async def bytes_a_frame(self) -> int:
         """Of the images, as the workers count them."""
         status = await self._cluster.status()
@@ -185,8 +200,9 @@ class Up(Watcher):
         if result.events:
             self.with_events.append((camera, result))
 
-    async def _apply(self, streams: Mapping[str, StreamSpec]) -> None:
-        site = Site(models={"detector": DETECTOR.model_copy(update={"runtime": "onnxruntime"})}, streams=streams)
+    async def _apply(self, streams: Mapping[str, StreamSpec], *, pictures: bool = True) -> None:
+        self._streams, models = streams, {"detector": DETECTOR.model_copy(update={"runtime": "onnxruntime"})}
+        site = Site(tenants={"default": TenantSpec(pictures=pictures)}, models=models, streams=streams)
         await LocalSite(site, self._data).apply(self._gateway, prune=True)
 
 
@@ -201,5 +217,5 @@ def _cpu_s_by_log(pid: int) -> Counter[str]:
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             output, parents = Path(f"/proc/{process.pid}/fd/1").readlink(), logs.get(process.ppid())
             logs[process.pid] = log = output.stem if output.suffix == ".log" else parents or "other"
-            used_s["camera readers" if log == parents == "ingest" else log] += sum(process.cpu_times()[:4])
+            used_s[READERS if log == parents == "ingest" else log] += sum(process.cpu_times()[:4])
     return used_s

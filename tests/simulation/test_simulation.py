@@ -27,6 +27,7 @@ from dualplane.simulator.cluster.scenario import simulate
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.stages.events import EventsStage
+from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.telemetry.monitors import LinkMonitor
 from tests.support.clusters.seeds import assert_keeps_every_promise
@@ -97,6 +98,16 @@ def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, del
     state = EventsStage.state
     inject_only(monkeypatch, FaultInjector.kill, delivery)
     assert_caught(EventsStage, "state", lambda self: state(self) | {"watching": RegionState()}, "events")
+
+
+def test_a_checkpoint_that_is_saved_before_its_pictures_makes_the_checker_fail(monkeypatch):
+    async def send_afterwards(self):
+        if self._results.pictures.waiting and self._results.unsaved == 0:
+            await self._send_pictures()
+        return not self.consumer.lost.is_set()
+
+    inject_only(monkeypatch, FaultInjector.kill)
+    assert_caught(Checkpointer, "_publish_pictures", send_afterwards, "came after its event")
 
 
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from benchmarks.watching.arms import READERS
 from benchmarks.watching.detector import OverlapTracker
 from benchmarks.watching.events import certain
 from benchmarks.watching.figures import FrameAnswer, Turn, describe, most_held, next_count, ratios
 from benchmarks.watching.footage import BUSY, unread_s
+from benchmarks.watching.pictures import Pair, picture_figures
 from benchmarks.watching.plain_loop import LumaGate
 from dualplane.schemas.wire.results import Event
 from tests.support.waiting import until
@@ -33,6 +35,17 @@ def test_frames_that_are_late_or_never_sent_count_against_an_arm():
     turn = Turn(2.0, Counter(), too_many + half_late)
     assert turn.answered_share(cameras=4) == 0.5
     assert turn.answered_share(cameras=4, within_s=1) == 0.375
+
+
+def test_the_cost_of_pictures_is_scaled_to_one_in_a_turn_and_does_not_depend_on_the_machines_speed():
+    def turn(pictures, slowness):
+        return Turn(10.0, Counter({READERS: 4.0 * slowness, "worker": (4.0 + 0.008 * pictures) * slowness}))
+
+    figures = picture_figures([Pair(turn(1, 1.15), turn(0, 1), 1)], [Pair(turn(200, 0.9), turn(0, 1.1), 200)])
+    assert figures["pictures_cost"] == 0.001
+    assert [figures["pictures"][key]["value"] for key in ("scaled_percent", "direct_percent")] == [0.1, 0.1]
+    assert figures["pictures"]["direct_percent_with_drift"]["value"] == 15.115
+    assert figures["pictures"]["cpu_ms_a_picture"] == 8
 
 
 def test_a_ratio_is_a_peers_time_over_that_of_all_the_clusters_processes():
