@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import tzinfo
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Connection
@@ -19,13 +20,25 @@ from dualplane.history.store.retention.trimming import TenantUsage
 from dualplane.history.store.rows import new_events
 from dualplane.history.store.tenants import ensure_tenant
 from dualplane.history.store.totals import Totals, find_totals
+from dualplane.history.store.uptime.queries import find_coverage, find_outcomes, find_uptime
+from dualplane.history.store.uptime.reports import add_camera_changes, add_reports
+from dualplane.history.store.uptime.streams import note_lifetimes
 from dualplane.history.store.writing import add_events
-from dualplane.schemas.api.history import CountQuery, Counts, EventPage, EventQuery, HistoryQuery
+from dualplane.schemas.api.history import (
+    CountQuery,
+    Counts,
+    EventPage,
+    EventQuery,
+    HistoryQuery,
+    OutcomeQuery,
+    Outcomes,
+    Uptime,
+)
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import format_size
 from dualplane.schemas.local_times import time_zone
 from dualplane.schemas.site.spec import Retention, StreamSpec
-from dualplane.schemas.wire.history import EventPicture
+from dualplane.schemas.wire.history import EventPicture, OutcomeReport
 from dualplane.schemas.wire.results import Result
 
 _MIGRATION_TIMEOUT_S = 3600.0
@@ -54,18 +67,25 @@ class HistoryStore:
         if not (events := new_events(tenant, results, now)):
             return 0
         with self._adding() as connection:
-            return add_events(connection, ensure_tenant(connection, tenant), events, now)
+            tenant_id = ensure_tenant(connection, tenant)
+            add_camera_changes(connection, tenant, tenant_id, results, now)
+            return add_events(connection, tenant_id, events, now)
 
     def add_pictures(self, tenant: str, pictures: Sequence[EventPicture], now: float) -> None:
         with self._adding() as connection:
             add_pictures(connection, ensure_tenant(connection, tenant), pictures, now)
 
+    def add_reports(self, tenant: str, reports: Sequence[OutcomeReport]) -> None:
+        with self._adding() as connection:
+            add_reports(connection, tenant, ensure_tenant(connection, tenant), reports)
+
     def note_streams(
         self, streams: Mapping[str, StreamSpec], deleted: Collection[str], timezone: str, now: float
     ) -> None:
-        """A stream that is in neither `streams` nor `deleted` is taken to be as it was."""
+        """Call it at least each minute. A stream that is in neither `streams` nor `deleted` stays as it was."""
         with self.database.writing() as connection:
             note_regions(connection, streams, deleted, timezone, now)
+            note_lifetimes(connection, streams, deleted, now)
 
     def events(self, query: EventQuery) -> EventPage:
         with self.database.reading() as connection:
@@ -73,7 +93,16 @@ class HistoryStore:
 
     def counts(self, query: CountQuery, now: float) -> Counts:
         with self.database.reading() as connection:
-            return find_counts(connection, query, _zone_of(query), now, lambda since, until: {})
+            coverage = partial(find_coverage, connection, query.streams, now=now)
+            return find_counts(connection, query, _zone_of(query), now, coverage)
+
+    def uptime(self, query: HistoryQuery, now: float) -> Uptime:
+        with self.database.reading() as connection:
+            return find_uptime(connection, query, _zone_of(query), now)
+
+    def outcomes(self, query: OutcomeQuery) -> Outcomes:
+        with self.database.reading() as connection:
+            return find_outcomes(connection, query, _zone_of(query))
 
     def picture(self, tenant: str, picture_id: str) -> bytes | None:
         with self.database.reading() as connection:

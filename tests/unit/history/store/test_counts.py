@@ -5,7 +5,8 @@ from datetime import datetime
 import pytest
 
 from dualplane.history.store.counts.periods import edges
-from dualplane.history.store.counts.query import StreamPeriods, find_counts
+from dualplane.history.store.counts.query import find_counts
+from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import CountQuery
 from dualplane.schemas.errors import InvalidInput, TooLarge
 from dualplane.schemas.local_times import local_time, time_zone
@@ -26,7 +27,7 @@ def counts(store, hours=(0, 3), now_s=DAY, down=None, **fields):
     period = {"since": MIDNIGHT + hours[0] * HOUR, "until": MIDNIGHT + hours[1] * HOUR}
     query = CountQuery(**{"streams": "acme/*", **period, **fields})
     periods = {
-        name: StreamPeriods([(0, math.inf)], [(MIDNIGHT + a, MIDNIGHT + b) for a, b in (down or {}).get(name, ())])
+        name: Coverage([(0, math.inf)], [(MIDNIGHT + a, MIDNIGHT + b) for a, b in (down or {}).get(name, ())])
         for name in (DOOR, YARD)
     }
     with store.database.reading() as connection:

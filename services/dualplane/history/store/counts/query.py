@@ -1,10 +1,10 @@
 """Reads what a question for counts needs, one zone or line at a time, so that a whole site's month fits in memory."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, case, func, literal_column, or_, select, true
@@ -16,6 +16,7 @@ from dualplane.history.store.counts.regions import Span
 from dualplane.history.store.rows import LINE, ZONE, Region
 from dualplane.history.store.sql import storable, stream_matches
 from dualplane.history.store.tables import QUARTER_S, counts, region_spans, regions, tenants
+from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import MAX_ROWS, CountQuery, Counts, ZoneOccupancy
 from dualplane.schemas.errors import TooLarge
 from dualplane.schemas.local_times import local_time
@@ -24,13 +25,6 @@ from dualplane.schemas.units import DAY_S
 
 _LONGEST_OUTAGE_S = 7 * DAY_S
 """An event from longer before its zone or line was first heard of has a wrong time."""
-
-
-class StreamPeriods(NamedTuple):
-    """When a stream existed, and when in that time it was down."""
-
-    existed: Sequence[Period] = ()
-    down: Sequence[Period] = ()
 
 
 @dataclass
@@ -61,7 +55,7 @@ def find_counts(
     query: CountQuery,
     zone: tzinfo,
     now: float,
-    periods_between: Callable[[float, float], Mapping[str, StreamPeriods]],
+    periods_between: Callable[[float, float], Mapping[str, Coverage]],
 ) -> Counts:
     until = min(query.until, np.nextafter(now, np.inf))
     _check_size((until - max(query.since, 0)) / (DAY_S if query.by == "day" else 3600), query)
@@ -86,7 +80,7 @@ def find_counts(
     for region, each in found.items():
         start = max(since, kept_since.get(tenant_of(region.stream), 0.0))
         columns = _columns(connection, statements[region.kind], each.id)
-        watch = watch_of(each.on_between(start, until), *periods.get(region.stream, StreamPeriods()))
+        watch = watch_of(each.on_between(start, until), *periods.get(region.stream, Coverage([], [])))
         if region.kind == ZONE:
             figures = zone_figures(times, ZoneRows(*columns), watch, now)
         else:

@@ -11,6 +11,7 @@ from dualplane.history.store.retention.limits import DiskRoom, SizeLimit, Sizes,
 from dualplane.history.store.sizes import TRIMMED_ID_BYTES
 from dualplane.history.store.sql import of_tenant
 from dualplane.history.store.tables import counts, events, region_spans, regions, removals, series, tenants
+from dualplane.history.store.uptime.trimming import forget_tenant, report_bytes, trim_outcomes, trim_uptime
 from dualplane.schemas.site.spec import Retention
 
 
@@ -48,7 +49,8 @@ def find_usage(connection: Connection, disk: DiskRoom | None) -> dict[str, Tenan
 
 
 def _sizes(connection: Connection, row: Row[Any]) -> Sizes:
-    return Sizes(row.picture_bytes, row.event_bytes, 0, row.count_bytes, row.trimmed_events * TRIMMED_ID_BYTES)
+    reports, ids = report_bytes(connection, row.id), row.trimmed_events * TRIMMED_ID_BYTES
+    return Sizes(row.picture_bytes, row.event_bytes, reports.outcomes, row.count_bytes + reports.uptime, ids)
 
 
 def trim_tenant(connection: Connection, tenant: str, retention: Retention, limit: SizeLimit, now: float) -> bool:
@@ -62,8 +64,16 @@ def trim_tenant(connection: Connection, tenant: str, retention: Retention, limit
         # A picture is found only through its event.
         trim_pictures(connection, row.id, now - min(retention.pictures, retention.events), over.pictures),
         trim_events(connection, row.id, now - retention.events, over.events, limit.ids),
+        trim_outcomes(connection, row.id, now - retention.outcomes, over.outcomes),
     ]
-    if any(has_more) or trim_counts(connection, row.id, now - retention.counts, over.counts):
+    if any(has_more):
+        return True
+    count_bytes = over.counts * row.count_bytes // max(sizes.counts, 1)
+    has_more = [
+        trim_counts(connection, row.id, now - retention.counts, count_bytes),
+        trim_uptime(connection, row.id, now - retention.counts, over.counts - count_bytes),
+    ]
+    if any(has_more):
         return True
     _forget_names(connection, tenant, now - max(retention.events, retention.counts))
     # The ids of the trimmed events have taken some of the room that was made.
@@ -105,6 +115,9 @@ def clear_removed(connection: Connection) -> bool:
         trim_pictures(connection, tenant_id, math.inf, 0)
         or trim_events(connection, tenant_id, math.inf, 0, kept_ids=0)
         or trim_counts(connection, tenant_id, math.inf, 0)
+        or trim_outcomes(connection, tenant_id, math.inf, 0)
+        or trim_uptime(connection, tenant_id, math.inf, 0)
     ):
+        forget_tenant(connection, tenant_id)
         connection.execute(delete(tenants).where(tenants.c.id == tenant_id))
     return True
