@@ -118,6 +118,8 @@ async def test_a_visit_outlives_an_edit_and_a_new_run(local, folder, cluster, ol
     assert (enter.type, leave.type, leave.track_id) == ("enter", "leave", enter.track_id)
     assert (closing.status, leave.seen, leave.reason) == ("offline", False, "the stream was deleted")
     assert leave.id not in (None, enter.id)
+    assert (enter.occupancy, leave.occupancy, closing.width) == (1, 0, 128)
+    assert leave.box == pytest.approx(enter.box, abs=1)
 
 
 async def test_a_stream_that_is_made_again_starts_with_empty_zones(local, folder, cluster):

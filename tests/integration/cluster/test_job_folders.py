@@ -112,6 +112,23 @@ async def test_segments_count_as_the_uncut_recording_does_and_set_off_no_alarm(
     assert cut.notes[-1].endswith(": 1 .txt")
 
 
+async def test_a_schedule_goes_by_the_footages_time_in_the_jobs_time_zone(local, cluster, folder, tmp_path):
+    site = SITE.replace("[0.55, 1]]}}", "[0.55, 1]], schedule: 10:00-11:00, cooldown: 1min}}") + "timezone: Asia/Tokyo"
+    await apply(local, folder, site)
+    clip = write_walk(tmp_path / "clip.avi", [*WALK, *reversed(WALK), *WALK])
+    with pytest.raises(InvalidInput, match=r"mat has a schedule, and the time of clip\.avi is not known; .* --start"):
+        await cluster.jobs.submit_video(clip, like="shop/door")
+    jobs = [
+        await cluster.jobs.submit_video(clip, like="shop/door", start="2021-06-07T08:00Z", timezone=timezone)
+        for timezone in ("Europe/Berlin", "UTC")
+    ]
+    (on, log), (off, _) = await asyncio.gather(*(finished(cluster, job) for job in jobs))
+    assert [job.counts[-1].count for job in (on, off)] == [2, 0]
+    visits = [(each["type"], each.get("muted", False)) for each in events_of(log) if each.get("zone")]
+    assert visits == [("enter", False), ("leave", False), ("enter", True), ("leave", True)]
+    assert "outside the schedule of mat, in UTC time" in off.notes[-1]
+
+
 async def test_like_is_kept_within_a_tenant_and_holds_its_models(local, cluster, http, folder, tmp_path):
     await apply(local, folder, SITE.replace("shop/door", "default/door"))
     await local.stop("scheduler")  # So the jobs wait.

@@ -1,5 +1,6 @@
 """Made-up detections in a frame of 1000 by 1000 pixels, and what a worker's ordered stages make of them."""
 
+from datetime import tzinfo
 from typing import NamedTuple
 
 from dualplane.schemas.codec import encode
@@ -32,14 +33,17 @@ def walk(start, end, frames=20, **fields):
 def results(frames, *, fps=5, moving=False, start_s=0.0, stall_s=(0, 0), **spec):
     """With `moving`, the stream changes workers after every frame.
 
-    Among the frames, a `Break` is time in which none came, and a dict is an edit. The frames between the two
-    times of `stall_s` all bear the second.
+    Among the frames, a `Break` is time in which none came, and a dict or a time zone is an edit. The frames
+    between the two times of `stall_s` all bear the second.
     """
     queue, found = buffer_of(**spec).results, []
     stream, run, seq, time_s = queue.stream, "r", 0, 0.0
     for number, frame in enumerate(frames):
         if isinstance(frame, dict):
             stream.spec = StreamSpec(model="m", **frame)
+            continue
+        if isinstance(frame, tzinfo):
+            stream.timezone = frame
             continue
         if isinstance(frame, Break):
             run, seq = (f"r{number}", 0) if frame.new_run else (run, seq + round(frame.seconds * fps))

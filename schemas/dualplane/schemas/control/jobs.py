@@ -141,6 +141,8 @@ class VideoPlan(Message):
     timezone: str = "UTC"
     lines: list[str] = []
     zones: list[str] = []
+    cooldown_s: float = 0.0
+    """The longest of its zones'."""
 
 
 class FilePosition(Value):

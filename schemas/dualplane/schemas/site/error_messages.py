@@ -12,6 +12,14 @@ from dualplane.schemas.site.field_types import FieldType
 _SECRET_KEYS = ("password", "secret")
 # By their spelling alone, these would lead to min_fps and max_side.
 _OTHER_WORDS = {"min_size": "min_area", "max_size": "max_area", "min_score": "thresholds"}
+_OTHER_WORDS |= {"retention": "history", "tz": "timezone"}
+_PLACES = {
+    "timezone": "the site has one, at the top of the file",
+    **dict.fromkeys(("schedule", "cooldown"), "only a zone or an output has one"),
+    **dict.fromkeys(("history", "retention"), "set `history` for a tenant, under tenants"),
+}
+# In `{schedule: sat, sun}`, the end of the schedule is a key.
+_SCHEDULE_TAIL = re.compile(r"\d|mon|tue|wed|thu|fri|sat|sun|week", re.IGNORECASE)
 # Without its space, `password: x` becomes part of another key or value.
 _GLUED_SECRET = re.compile(r"((?:password|secret) ?[:=])\S[^;]*", re.IGNORECASE)
 # Any part of a URL may be a token. Advice spells its examples with capitals, and those stay.
@@ -54,7 +62,10 @@ def _unknown_key(path: KeyPath, siblings: dict[str, object], parent: FieldType) 
     is_tail = previous in _SECRET_KEYS or (previous in ("url", "source") and "://" in str(siblings[previous]))
     shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(shorten(key))
     meant = _OTHER_WORDS[key] if _OTHER_WORDS.get(key) in parent.fields else shorten(key)
-    return InvalidInput(f"unknown key {shown}; {suggest(meant, parent.fields)}", path)
+    if previous == "schedule" and previous in parent.fields and _SCHEDULE_TAIL.match(key):
+        return InvalidInput(f"unknown key {shown}; put a schedule that has commas in quotes", path)
+    place = None if meant in parent.fields else _PLACES.get(key)
+    return InvalidInput(f"unknown key {shown}; {place or suggest(meant, parent.fields)}", path)
 
 
 def without_secrets(error: InvalidInput) -> str:

@@ -13,10 +13,10 @@ from datetime import date, datetime, timedelta, tzinfo
 from itertools import groupby
 from typing import Annotated, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from dualplane.schemas.local_times import local_time
-from dualplane.schemas.units import DAY_S, Seconds
+from dualplane.schemas.units import DAY_S, read_duration
 
 _MAX_ENTRIES = 64
 _MAX_CHARACTERS = 40 * _MAX_ENTRIES
@@ -68,11 +68,31 @@ def _normalised(value: object) -> tuple[str, ...]:
     return tuple(map(_written, entries))
 
 
+def _cooldown(value: object) -> object:
+    seconds = read_duration(value, "30s or 5min")
+    if isinstance(seconds, int | float) and not 0 < seconds <= 7 * DAY_S:
+        raise ValueError("a cool-down is more than 0s and at most 7d; write one such as 5min, or leave it out")
+    return seconds
+
+
 Schedule = Annotated[tuple[str, ...] | str, BeforeValidator(_normalised)]
 """`22:00-06:00`, or a list such as `["mon-fri 18:00-07:00", "sat,sun"]`. Once checked, it is always a tuple."""
 
-Cooldown = Annotated[Seconds, Field(le=7 * DAY_S)]
+Cooldown = Annotated[float, BeforeValidator(_cooldown, json_schema_input_type=float | str)]
 """How long an alarm keeps the next ones back."""
+
+
+def is_split_by_commas(items: list[str]) -> bool:
+    """For the unquoted items of `[sat, sun 08:00-12:00]`: whether they would mean something else as one text."""
+
+    def meaning(texts: list[str]) -> set[tuple[int, int, int]] | None:
+        try:
+            return {(day, each.start, each.end) for text in texts for each in _read(text) for day in each.days}
+        except ValueError:
+            return None
+
+    apart = meaning(items) if sum(map(len, items)) <= _MAX_CHARACTERS else None
+    return apart is not None and apart != meaning([", ".join(items)])
 
 
 def is_on(schedule: Schedule | None, unix_s: float, zone: tzinfo) -> bool:

@@ -3,6 +3,7 @@
 YAML gives only the structure. The field decides what a scalar means, so `no` and `007` stay text.
 """
 
+import itertools
 import re
 from collections import abc
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from dualplane.schemas.refusals import advice_for, shorten
 from dualplane.schemas.site.camera_list import CameraList
 from dualplane.schemas.site.error_messages import is_secret, subject, validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
+from dualplane.schemas.site.schedules import is_split_by_commas
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.site.templates import Fields, SiteDocument, Templates
 from dualplane.schemas.text_files import read_lines
@@ -140,6 +142,7 @@ class _SiteReader:
         if isinstance(node, yaml.MappingNode) and wanted.takes_keys:
             return self._map(node, wanted, path)
         if isinstance(node, yaml.SequenceNode) and wanted.takes_list:
+            _check_commas(node, path)
             items = {(*path, str(index)): item for index, item in enumerate(node.value)}
             self.lines |= {place: _line_of(item) for place, item in items.items()}
             return [self._value(item, wanted.under(place[-1]), place) for place, item in items.items()]
@@ -193,6 +196,16 @@ class _SiteReader:
             raise LineError(_line_of(node), "too many values, with aliases expanded; use fewer or split the file")
 
 
+def _check_commas(node: yaml.SequenceNode, path: KeyPath) -> None:
+    """YAML ends an unquoted item at each comma, and a schedule has commas of its own."""
+    if path[-1] != "schedule" or not node.flow_style:
+        return
+    for is_plain, items in itertools.groupby(node.value, lambda item: item.tag == _PLAIN):
+        if is_plain and is_split_by_commas([item.value for item in items]):
+            fix = 'put each period in quotes, as in ["sat,sun 08:00-12:00", "mon-fri"]'
+            raise InvalidInput(f"{subject(path)}: it is unclear which commas end a period; {fix}", path)
+
+
 def _scalar(node: yaml.Node, wanted: FieldType, path: KeyPath) -> object:
     if node.tag == _PLAIN and node.value in _NULLS:
         if wanted.takes_none:
@@ -216,6 +229,8 @@ def _shape(wanted: FieldType, path: KeyPath) -> str:
         return "a list; write [a, b]"
     if path[-1:] == ("thresholds",):
         return 'a score for each label; write {person: 0.7, "*": 0.5}, where "*" is all the others'
+    if path[-1:] == ("history",):
+        return "a time for each kind, or a size; write {pictures: 30d, events: 90d, max_size: 20GB}"
     example = f", such as {wanted.required[0]}" if wanted.required else ""
     return f"keys{example}; write 'key: value' lines, without '-'"
 

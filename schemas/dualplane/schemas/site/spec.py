@@ -14,7 +14,7 @@ from dualplane.schemas.site.cameras import Polygon, SourceOptions
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
 from dualplane.schemas.site.schedules import Cooldown, Schedule
-from dualplane.schemas.units import DAY_S, Bytes, BytesPerSecond, Fraction, Seconds
+from dualplane.schemas.units import DAY_S, Age, Bytes, BytesPerSecond, Fraction, Seconds
 
 Delivery = Literal["live", "lossless"]
 Fps = Annotated[float, Field(gt=0, le=1000)]
@@ -157,19 +157,23 @@ Share = Annotated[
 """Of the pool's measured capacity, or so many devices by type. A CPU counts in cores."""
 
 
-_Age = Annotated[Seconds, Field(ge=3600, le=100 * 366 * DAY_S)]
-
-
 class Retention(Value):
     """How much of a tenant's past the history keeps. The oldest goes first."""
 
-    pictures: _Age = 30 * DAY_S
-    events: _Age = 90 * DAY_S
-    outcomes: _Age = 7 * DAY_S
-    counts: _Age = 5 * 366 * DAY_S
+    pictures: Age = 30 * DAY_S
+    events: Age = 90 * DAY_S
+    outcomes: Age = 7 * DAY_S
+    counts: Age = 5 * 366 * DAY_S
     """Uptime stays as long, since it tells a gap in the counts from a zero."""
     max_size: Annotated[Bytes, AfterValidator(_at_least_one_mib)] | None = None
     """For all of it together. By default, a share of the disk."""
+
+    @field_validator("pictures", mode="before")
+    @classmethod
+    def _is_no_switch(cls, value: object) -> object:
+        if str(value).lower() in ("false", "no", "off", "none", "0", "0d"):
+            raise ValueError("this is a time, such as 30d; to keep none, write `pictures: false` beside `history`")
+        return value
 
 
 class TenantSpec(Value):

@@ -30,9 +30,9 @@ def event_lines(log: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
     for piece in log:
         *lines, rest = (rest + piece).split(b"\n")
-        for result in (json.loads(line) for line in lines if b'"events":[{' in line):
+        for result in (json.loads(line) for line in lines if b'"events":[{' in line or b'"muted":[{' in line):
             frame = {"captured_at": result.get("captured_at"), **result["meta"], "seq": result["seq"]}
-            for event in result["events"]:
+            for event in (*result["events"], *(each | {"muted": True} for each in result.get("muted", ()))):
                 yield json.dumps(_without_nulls(frame) | _without_nulls(event)).encode() + b"\n"
 
 

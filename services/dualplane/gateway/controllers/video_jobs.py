@@ -46,7 +46,7 @@ class ResultCollector:
     def __init__(self, job: JobRecord, plan: VideoPlan, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:
         expected = expected_frames(plan.segments, job.video_settings.fps)
         self.progress = stored.model_copy(update={"frames_expected": expected})
-        self._plan = plan
+        self.plan = plan
         self.holds_lock = False
         """Gateways may share a folder, and only the one that has locked the file knows the progress."""
         self._restart: str | None = None
@@ -96,7 +96,7 @@ class ResultCollector:
             return queue  # `repair_queues` declares it again.
 
         job = self.progress.name
-        tally = await asyncio.to_thread(self._files.tally, job, self._plan)
+        tally = await asyncio.to_thread(self._files.tally, job, self.plan)
         file.truncate(tally.size_bytes)
         self._files.check_room()
         await asyncio.to_thread(self._files.save_tally, job, tally)
@@ -112,7 +112,7 @@ class ResultCollector:
                     await self._restart_after(result.run)
                 elif meta.is_end:
                     await asyncio.to_thread(self._files.save_tally, job, tally)
-                    failures = await asyncio.to_thread(self._files.failures, job, self._plan)
+                    failures = await asyncio.to_thread(self._files.failures, job, self.plan)
                     self._end({0: meta.failure} if meta.failure else failures, tally.failed_frames)
                     return
                 elif meta.frame == self.progress.frames_done:
@@ -134,14 +134,16 @@ class ResultCollector:
     def _write(self, result: Result, meta: VideoFrameMeta, file: BinaryIO, tally: Tally) -> None:
         if meta.frame % _LINES_PER_DISK_CHECK == 0:
             self._files.check_room()
-        file.write(line := _log_line(result, meta, self._plan))
+        file.write(line := _log_line(result, meta, self.plan))
         file.flush()  # Before the next result is asked for, which acknowledges this one.
         tally.add(line)
-        self._update(frames_done=tally.lines, counts=tally.totals() if result.events else self.progress.counts)
+        self._update(
+            frames_done=tally.lines, counts=tally.totals() if result.events or result.muted else self.progress.counts
+        )
         self._stall_after_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
 
     def _end(self, failures: dict[int, str], failed_frames: int) -> None:
-        frames, files, reasons = self.progress.frames_done, self._plan.segments, list(failures.values())
+        frames, files, reasons = self.progress.frames_done, self.plan.segments, list(failures.values())
         if failures and len(files) > 1:
             names = some_of([files[number].name for number in failures])
             reasons = [
@@ -168,6 +170,7 @@ def _log_line(result: Result, meta: VideoFrameMeta, plan: VideoPlan) -> bytes:
         # A replay is another run, and must give its events the same ids.
         "run": "",
         "events": [event.model_copy(update={"id": None}) for event in result.events],
+        "muted": [event.model_copy(update={"id": None}) for event in result.muted],
     }
     left_out = {"stream", "run"} | ({"captured_at"} if segment.starts_at is None else set())
     return with_event_ids(result.model_copy(update=fields)).model_dump_json(exclude=left_out).encode() + b"\n"
@@ -235,7 +238,7 @@ class VideoJobController:
                 raise Refused("the gateway has lost its video; cancel it, and submit it again")
             if not self._is_idle(job_stream(job.tenant, job.name)):
                 collector.note_busy()
-            await self._open(job, restart := collector.wanted_restart())
+            await self._open(job, collector.plan.timezone, restart := collector.wanted_restart())
         except DualplaneError as error:
             return stored.model_copy(update={"reason": str(error)})
         if not started:
@@ -250,14 +253,15 @@ class VideoJobController:
         report = worker.streams.get(stream) if worker else None
         return bool(record and record.spec.source == assignment.finished_source and report and not report.held)
 
-    async def _open(self, job: JobRecord, restart: str | None) -> None:
+    async def _open(self, job: JobRecord, timezone: str, restart: str | None) -> None:
         """A new source makes the ingest service ask again where to start."""
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
         source = old.spec.source if old and not restart else job_source(job.name, restart)
         # Without a rate, since a job reserves nothing.
         spec = job.video_settings.model_copy(update={"source": source, "fps": None} | BACKGROUND_STREAM)
-        wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
+        stream = StreamRecord(name=name, spec=spec, timezone=timezone if spec.scheduled_zones else None)
+        wanted = [SubscriptionRecord(name=name, pattern=name), stream]
         if self._steps(wanted):
             async with self._writer.editing():
                 check_limits(self._records, wanted)

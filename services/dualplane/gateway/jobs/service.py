@@ -17,7 +17,7 @@ from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.jobs.active import is_image_allowed
 from dualplane.policy.videos.notes import plan_notes
-from dualplane.policy.videos.settings import job_settings
+from dualplane.policy.videos.settings import job_settings, schedule_notes
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoRequest, VideoWork
 from dualplane.schemas.control.jobs import VideoStart
@@ -139,6 +139,7 @@ class JobService:
         await asyncio.to_thread(self._files.save_plan, job, plan)
         first = next(each.file for each in plan.segments if each.file)
         notes = plan_notes(plan.segments, plan.timezone, has_start=bool(request.start), left_out=request.left_out)
+        notes += schedule_notes(settings, plan.timezone)
         work = VideoWork(file=first, model=settings.model, fps=settings.fps, track=settings.track)
         return {"work": work, "settings": settings, "notes": notes}
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.media.files.headers import HeaderReader
 from dualplane.policy.videos.segments import Upload, plan_segments
+from dualplane.policy.videos.settings import check_times_are_known
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.jobs import FileReport, Grouping, VideoFile, VideoReport, VideoRequest, VideoWork
 from dualplane.schemas.control.jobs import VideoPlan
@@ -32,7 +33,14 @@ class VideoPlanner:
         async with self._reading[tenant], contextlib.aclosing(HeaderReader()) as reader:
             uploads = [await self._read(reader, tenant, video) for video in request.videos]
         segments = await asyncio.to_thread(plan_segments, uploads, start, zone, wall_s())
-        return VideoPlan(segments=segments, timezone=request.timezone, lines=[*settings.lines], zones=[*settings.zones])
+        check_times_are_known(settings, segments)
+        return VideoPlan(
+            segments=segments,
+            timezone=request.timezone,
+            lines=[*settings.lines],
+            zones=[*settings.zones],
+            cooldown_s=max((zone.cooldown or 0.0 for zone in settings.zones.values()), default=0.0),
+        )
 
     async def stored_plan(self, job: JobRecord) -> VideoPlan | None:
         """None if it is lost, or the job's videos are."""

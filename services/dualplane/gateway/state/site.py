@@ -8,6 +8,7 @@ from dualplane.gateway.auth.broker_users import BrokerUsers
 from dualplane.gateway.state import site_plan
 from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.replacements import ReplacementService, records_after, refusal
+from dualplane.gateway.state.site_timezone import timezone_notes
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -111,6 +112,8 @@ class SiteService:
         async with self._writer.editing():
             plan = site_plan.plan_site(site, models, records, prune=prune)
             steps = list(site_plan.keep_drawn_zones(plan.steps, {**records.of(ModelRecord), **models}))
+            site_plan.check_schedules(steps, records)
+            of_timezone = timezone_notes(records, site.timezone)
             site_plan.check_guarantees(steps, records, self._membership)
             await self._writer.check_nothing_is_lost(steps)
             if not dry_run:
@@ -124,7 +127,7 @@ class SiteService:
         return Applied(
             dry_run=dry_run,
             changes=changes,
-            not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
-            notes=[*notes, *site_plan.output_warnings(site, steps, records)],
+            not_pruned=[" ".join(site_plan.kind_and_name(record)) for record in plan.not_pruned],
+            notes=[*of_timezone, *notes, *site_plan.output_warnings(site, steps, records)],
             fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

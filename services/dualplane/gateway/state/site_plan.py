@@ -1,11 +1,12 @@
 """What applying a site file or drawing a zone would change. Pure: a mistake is raised before anything is written."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.ownership import check_named_owners, with_owner
 from dualplane.gateway.fixes import delete_command
+from dualplane.gateway.state.site_timezone import check_timezone
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -22,6 +23,7 @@ from dualplane.schemas.records.cluster import (
     ModelRecord,
     OutputRecord,
     RetiredOutput,
+    SiteRecord,
     StreamRecord,
     SubscriptionRecord,
     TenantRecord,
@@ -34,6 +36,7 @@ from dualplane.schemas.site.spec import MAX_ZONES, Site, StreamSpec, TenantSpec,
 
 # Each may refer to those before it.
 _KINDS: tuple[type[DesiredRecord], ...] = (
+    SiteRecord,
     TenantRecord,
     ImageRecord,
     ModelRecord,
@@ -56,9 +59,8 @@ class Step:
     def change(self) -> Change:
         record = self.new or self.old
         assert record is not None
-        if self.old is None:
-            return Change(action="add", kind=record.kind, name=record.name)
-        return Change(action="change" if self.new else "remove", kind=record.kind, name=record.name)
+        kind, name = kind_and_name(record)
+        return Change(action="add" if self.old is None else "change" if self.new else "remove", kind=kind, name=name)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,16 @@ class SitePlan:
     steps: list[Step]
     """In an order that never leaves a record referring to one that is not there."""
     not_pruned: list[DesiredRecord]
+
+
+def kind_and_name(record: DesiredRecord) -> tuple[str, str]:
+    """As the user knows it."""
+    return ("timezone", record.timezone) if isinstance(record, SiteRecord) else (record.kind, record.name)
+
+
+def check_schedules(steps: Sequence[Step], records: Records) -> None:
+    put, removed = [step.new for step in steps if step.new], [step.old for step in steps if step.old and not step.new]
+    check_timezone(records, put, removed)
 
 
 def tenants(records: Records) -> list[str]:
@@ -89,6 +101,7 @@ def unknown_model(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
 def check_references(site: Site, records: Records) -> None:
     """Quick, so that a typing mistake is reported before any model is downloaded."""
     _check_resolved(site)
+    check_timezone(records, list(_wanted(site, {})))
     known_tenants = [*site.tenants, *tenants(records)]
     for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions), ("outputs", site.outputs)):
         for name in names:
@@ -233,6 +246,8 @@ def check_guarantees(steps: list[Step], records: Records, membership: Membership
 
 
 def _wanted(site: Site, models: Models) -> Iterator[DesiredRecord]:
+    if site.timezone:
+        yield SiteRecord(timezone=site.timezone, from_site=True)
     yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
     yield from (ImageRecord(name=pattern, from_site=True) for pattern in site.images)
     yield from models.values()

@@ -10,7 +10,7 @@ from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.queues.bindings import queue_of
 from dualplane.gateway.queues.manager import QueueManager, retires_frame_queue
 from dualplane.gateway.queues.retirement import would_lose_leave_events
-from dualplane.gateway.state.site_plan import Step, tenants
+from dualplane.gateway.state.site_plan import Step, check_schedules, tenants
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership, steady_period_s
 from dualplane.policy.cluster.secret_fields import without_camera_secrets
 from dualplane.runtime.control.plane import Conflict
@@ -120,6 +120,7 @@ class StateWriter:
 
     async def perform(self, *steps: Step) -> None:
         """Caps are set once for all steps, since each change of one touches all its queues."""
+        check_schedules(steps, self.records)  # Here, since every way of changing a stream comes through.
         known = tenants(self.records)
         for retires, group in itertools.groupby(steps, _retires_frame_queue):
             if retires:

@@ -43,6 +43,7 @@ class _Line(BaseModel):
     meta: _Place = _Place()
     detections: list[_Anything] = []
     events: list[Event] = []
+    muted: list[Event] = []
 
 
 class TallyState(Message):
@@ -110,10 +111,10 @@ class Tally:
         self.failed_frames += line.status not in (OK, STILL)
         if line.status != STILL:
             self._is_empty = line.status == OK and not line.detections
-        if line.events or not self._is_empty:
+        if line.events or line.muted or not self._is_empty:
             self._seen_s = segment.start_s + line.meta.offset_s
         period = None if line.captured_at is None else int(line.captured_at // _PERIOD_S)
-        for event in line.events:
+        for event in (*line.events, *line.muted):
             if event.type in ("cross", "enter"):
                 self._counts[_Key(number, period, event.label or "", event.line, event.direction, event.zone)] += 1
                 self._totals[event.line, event.direction, event.zone] += 1
@@ -145,7 +146,8 @@ class Tally:
 
     def _begin(self, number: int, segment: Segment) -> None:
         is_new = not self.frames or self.plan.segments[len(self.frames) - 1].recording != segment.recording
-        if is_new or (self._is_empty and segment.start_s - self._seen_s > _QUIET_S):
+        quiet_s = _QUIET_S + self.plan.cooldown_s  # A replay knows of no earlier alarm.
+        if is_new or (self._is_empty and segment.start_s - self._seen_s > quiet_s):
             self.blank = FilePosition(file=number, frame=self.lines)
         if is_new:
             self._seen_s, self._is_empty = 0.0, True

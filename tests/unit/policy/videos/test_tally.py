@@ -17,6 +17,14 @@ def line(file, status="ok", **fields):
     return json.dumps({"status": status, "meta": {"file": str(file)}} | fields).encode() + b"\n"
 
 
+def test_muted_events_are_counted_and_a_replay_starts_only_after_their_cooldown():
+    tally, blanks = Tally.empty(PLAN.model_copy(update={"cooldown_s": 1000})), []
+    for text in (line(0, events=[ENTER], muted=[ENTER]), line(1), line(2), line(3)):
+        tally.add(text)
+        blanks.append(tally.blank.file)
+    assert (blanks, [each.count for each in tally.totals()]) == ([0, 0, 0, 3], [2])
+
+
 def test_a_replay_starts_where_nothing_was_tracked_and_a_saved_tally_goes_on_alike():
     lines = [
         line(0, detections=[{}], events=[ENTER]),

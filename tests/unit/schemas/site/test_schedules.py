@@ -170,3 +170,13 @@ def test_a_time_zone_gets_its_proper_spelling(written, name):
 def test_an_unknown_time_zone_is_refused_with_the_fix(written, fix):
     with pytest.raises(InvalidInput, match=rf"site\.yaml:2: timezone: .*{fix}"):
         site_with(timezone=written)
+
+
+@pytest.mark.parametrize("written", ["[sat, sun 08:00-12:00]", "[mon 08:00-12:00, 13:00-17:00]"])
+def test_a_list_whose_commas_could_mean_two_things_is_refused(written):
+    with pytest.raises(InvalidInput, match=r"site\.yaml:9: .*put each period in quotes"):
+        zone_with(written)
+
+
+def test_a_list_without_quotes_is_read_if_it_can_mean_only_one_thing():
+    assert zone_with("[mon-fri 18:00-07:00, sat, sun]").schedule == ("mon-fri 18:00-07:00", "sat", "sun")
