@@ -16,6 +16,7 @@ from dualplane.gateway.controllers.queue_repair import repair_queues
 from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
+from dualplane.gateway.dashboard.models import ModelUploadService
 from dualplane.gateway.dashboard.previews import PreviewService
 from dualplane.gateway.health.disks import disk_problems
 from dualplane.gateway.health.probes import BacklogProbe, DiskProbe, QueueProbe, RabbitProbe
@@ -99,7 +100,8 @@ class Wiring:
         self.subscriptions = SubscriptionService(writer, queues, self.broker_users, self.tokens, data)
         workers = WorkerService(writer, store, membership)
         jobs = JobService(writer, models, membership, job_files)
-        cameras = CameraService(writer, models, self.streams)
+        cameras = CameraService(writer, models, replacements)
+        uploads = ModelUploadService(writer, models, model_folder)
 
         # Frames and pictures that pass through the gateway.
         self.producers = ProducerService(self.streams, data)
@@ -125,7 +127,7 @@ class Wiring:
         # What a route may ask for, by its type.
         self.for_routes: list[object] = [
             *(self.authenticator, self.credentials, self.tokens),
-            *(self.site, self.streams, self.subscriptions, workers, jobs, cameras),
+            *(self.site, self.streams, self.subscriptions, workers, jobs, cameras, uploads),
             *(self.producers, infer, previews, status, checkups, self.history),
             *(self.outputs, store, records, model_folder, job_files),
         ]

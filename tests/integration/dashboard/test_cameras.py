@@ -43,7 +43,7 @@ async def test_a_camera_keeps_its_password_through_a_zone_and_the_page_never_get
         camera = {"source": source, "model": "squares", "fps": 1, "max_side": 320}
         assert (await http.post(CAMERAS, json={"name": "shop/dock 1", "camera": camera})).status_code == 204
         before = await stored(local, "shop/dock 1")
-        assert (await draw(http, "shop/dock 1", "step", labels=["person"])).status_code == 204
+        assert (await draw(http, "shop/dock 1", "step", labels=["person"], dwell=5)).status_code == 204
         after = await stored(local, "shop/dock 1")
         assert after.spec.password == "hunter2"
         assert after.spec.model_copy(update={"zones": {}}) == before.spec
@@ -69,7 +69,7 @@ async def test_a_drawn_zone_outlasts_apply_and_a_declared_one_is_the_files(local
     assert (await apply(local, folder, site(zones=declared), prune=True)).changes == []
     await apply(local, folder, site(zones=declared, fps=3))
     camera = (await http.get(f"{CAMERAS}/shop/cam")).json()
-    assert (camera["zones"], camera["drawn_zones"]) == (["door", "step"], ["step"])
+    assert camera["origins"]["zones"] == {"door": "file", "step": "drawn"}
     assert yaml.safe_load(camera["site_text"]) == {"streams": {"shop/cam": {"zones": {"step": {"points": TRIANGLE}}}}}
 
     with pytest.raises(Refused, match="step, drawn in the dashboard, no longer fits: model colours finds no objects"):
@@ -98,9 +98,17 @@ async def test_mistakes_and_other_tokens_change_nothing(local, folder, http):
         (add(source="rtsp:/admin:hunter2@127.0.0.1"), 400, "mistyped URL"),
         (draw(http, "shop/cam", "flat", points=[[0, 0], [0.5, 0.5], [1, 1]]), 400, "one line"),
         (draw(http, "shop/cam", "step", labels=["persn"]), 400, "did you mean 'person'"),
+        (draw(http, "shop/cam", "step", dwel=3), 400, "did you mean 'dwell'"),
+        (draw(http, "shop/cam", "step", schedule="22:00-06:00"), 400, "no time zone"),
+        (http.patch(f"{CAMERAS}/shop/cam/lines/gate", json={}), 404, "no line 'gate'"),
+        (http.patch(f"{CAMERAS}/shop/cam", json={"password": {"env": "hunter2"}}), 400, "password"),
+        (http.patch(f"{CAMERAS}/shop/cam", json={"model": "nothing"}), 404, "no model"),
+        (http.patch(f"{CAMERAS}/shop/cam", json={"source": "clip.mp4"}), 400, "absolute path"),
         (add(headers=admin), 403, "whole cluster"),
         (http.post(f"{CAMERAS}/shop/cam/zones", json={"name": "z", "points": TRIANGLE}, headers=admin), 403, "whole"),
         (http.delete(f"{CAMERAS}/shop/cam/zones/z", headers=admin), 403, "whole cluster"),
+        (http.patch(f"{CAMERAS}/shop/cam", json={"fps": 9}, headers=admin), 403, "whole cluster"),
+        (http.delete(f"{CAMERAS}/shop/cam/edits", headers=admin), 403, "whole cluster"),
         (http.delete("/v1/streams/shop/cam", headers=producer), 403, "whole cluster"),
         (http.get(f"{CAMERAS}/shop/cam", headers=producer), 403, "may not subscribe"),
         (http.get(f"{CAMERAS}/shop/cam", headers=stranger), 403, "may not subscribe"),
@@ -109,4 +117,4 @@ async def test_mistakes_and_other_tokens_change_nothing(local, folder, http):
         assert (reply.status_code, words in reply.text, "hunter2" in reply.text) == (status, True, False), reply.text
     assert (await stored(local, "shop/cam"), await stored(local, "shop/new")) == (before, None)
     own = (await http.get(f"{CAMERAS}/shop/cam", headers=admin)).json()
-    assert (own["source"], own["site_text"]) == (None, None)
+    assert (own["source"], own["settings"], own["site_text"]) == (None, None, None)

@@ -4,9 +4,7 @@ import json
 import re
 import time
 
-import numpy as np
 import pytest
-import yaml
 from playwright.sync_api import expect
 
 from tests.support.pages import log_in, tile, tolerate
@@ -53,41 +51,6 @@ def test_html_in_a_name_or_a_label_stays_text(board):
     expect(board.locator("#detail .box text")).to_have_text(MARKUP)
     expect(board.locator("#detail-facts")).to_contain_text("Waiting for a device")
     expect(board.locator("img[onerror]")).to_have_count(0)
-
-
-def test_a_camera_is_added_given_a_zone_by_pointer_and_keyboard_and_removed(board, frames, errors):
-    board.get_by_role("button", name="Add camera").click()
-    form, detail = board.locator("#new-camera"), board.locator("#detail")
-    form.get_by_label("Name").fill("yard 2")
-    form.get_by_label("Model").select_option("squares")
-    form.get_by_label("Frames a second").fill("8")
-    form.get_by_label("Source").fill("frames")
-    board.keyboard.press("Enter")
-    expect(form.get_by_role("alert")).to_contain_text("absolute path")
-    tolerate(errors, "400")
-    form.get_by_label("Source").fill(str(frames))
-    board.keyboard.press("Enter")
-    expect(detail.locator(".box")).to_have_count(1)
-
-    detail.get_by_role("button", name="Draw a zone").click()
-    sheet = detail.get_by_role("application")
-    side = sheet.bounding_box()["width"]
-    for x, y in ((0.1, 0.9), (0.1, 0.2), (0.9, 0.2)):
-        sheet.click(position={"x": x * side, "y": y * side})
-    for key in [*["Shift+ArrowDown"] * 7, "Enter"]:
-        board.keyboard.press(key)
-    detail.get_by_label("Zone name").fill("step")
-    detail.get_by_role("button", name="Save zone").click()
-    expect(detail.locator(".shape-name")).to_have_text("step")
-    text = detail.locator("pre").filter(has_text="step").inner_text()
-    corners = yaml.safe_load(text)["streams"]["default/yard 2"]["zones"]["step"]["points"]
-    assert np.allclose(corners, [(0.1, 0.9), (0.1, 0.2), (0.9, 0.2), (0.9, 0.9)], atol=0.01)
-
-    board.once("dialog", lambda question: question.accept())
-    detail.get_by_role("button", name="Remove camera").click()
-    expect(detail).to_be_hidden()
-    expect(tile(board, "yard 2")).to_have_count(0)
-    tolerate(errors, "404")  # The page may have asked after the camera once more.
 
 
 def test_draining_a_worker_moves_its_streams_and_their_pictures_go_on(board, api):

@@ -175,7 +175,7 @@ class Applied(Value):
     fit: LoadFit | None = None
     """Only of a dry run."""
     notes: list[str] = []
-    """What was chosen for a model's scale or colour and why, and which filters of an output match nothing."""
+    """What was chosen for a model's input, which filters of an output match nothing, and what differs from the file."""
 
 
 class TokenRequest(Value):

@@ -82,8 +82,10 @@ class StreamRecord(RecordWithSecrets, DesiredRecord):
 
     kind: ClassVar[str] = "stream"
     spec: StreamSpec
+    declared: StreamSpec | None = None
+    """As the site file has it, while edits in the dashboard make `spec` differ from that."""
     drawn_zones: tuple[str, ...] = ()
-    """Those of its zones that come from the dashboard, and not from a site file."""
+    """In a record that was stored without `declared`: those of its zones that come from the dashboard."""
     timezone: str | None = None
     """Only of a video job's stream, whose schedules go by the job's time zone and not by the site's."""
 

@@ -8,6 +8,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.policy.cluster.records import Records
@@ -18,6 +19,7 @@ from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s, wait_for_any
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, Forbidden, Refused
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.previews import WATCH_LEASE_S, Preview, PreviewSize, WatchPreviews
@@ -31,16 +33,60 @@ MAX_VIEWERS = 32
 _DEBOUNCE_S = 0.1  # A page that scrolls changes many streams at once.
 _LINGER_S = 2 * WATCH_LEASE_S  # Until the last picture is in, so that the next viewer gets no old one.
 _RETRY_S = 1.0
+_KEPT_BYTES = 32 * MIB
+
+
+class ReceivedPreview(NamedTuple):
+    """A preview, and when it reached this gateway."""
+
+    preview: Preview
+    received_s: float
+
+
+class LastPreviews:
+    """Each stream's last preview, so that a new viewer need not wait for a slow camera's next frame."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._kept: dict[str, tuple[ReceivedPreview, str | None]] = {}
+        """The oldest first, each with the source that it shows."""
+        self._size_bytes = 0
+
+    def keep(self, received: ReceivedPreview) -> None:
+        stream = received.preview.stream
+        self._forget(stream)
+        if record := self._records.of(StreamRecord).get(stream):
+            self._kept[stream] = received, record.spec.source
+            self._size_bytes += len(received.preview.image)
+        while self._size_bytes > _KEPT_BYTES:
+            self._forget(next(iter(self._kept)))
+
+    def find(self, stream: str) -> ReceivedPreview | None:
+        return self._kept[stream][0] if stream in self._kept and self._is_current(stream) else None
+
+    def sweep(self) -> None:
+        """Or a later stream of the same name would show a picture of the one that was deleted."""
+        for stream in [stream for stream in self._kept if not self._is_current(stream)]:
+            self._forget(stream)
+
+    def _is_current(self, stream: str) -> bool:
+        record = self._records.of(StreamRecord).get(stream)
+        return record is not None and record.spec.source == self._kept[stream][1]
+
+    def _forget(self, stream: str) -> None:
+        if kept := self._kept.pop(stream, None):
+            self._size_bytes -= len(kept[0].preview.image)
 
 
 class Viewer:
     """One open dashboard: the streams on its screen, and the pictures that it has yet to be sent."""
 
-    def __init__(self, caller: Caller, on_change: Callable[[], None]) -> None:
+    def __init__(self, caller: Caller, last: LastPreviews, on_change: Callable[[], None]) -> None:
         self.caller = caller
         self.watched: dict[str, PreviewSize] = {}
+        self._last = last
         self._on_change = on_change
-        self._unsent: dict[str, Preview] = {}
+        self._unsent: dict[str, ReceivedPreview] = {}
         """Only the newest of each stream, so a slow browser sees fewer and holds back nobody."""
         self._arrived = asyncio.Event()
 
@@ -53,14 +99,16 @@ class Viewer:
         self.watched = watched
         if size is None:
             self._unsent.pop(stream, None)
+        elif last := self._last.find(stream):
+            self.offer(last)
         self._on_change()
 
-    def offer(self, preview: Preview) -> None:
-        if preview.stream in self.watched:
-            self._unsent[preview.stream] = preview
+    def offer(self, received: ReceivedPreview) -> None:
+        if received.preview.stream in self.watched:
+            self._unsent[received.preview.stream] = received
             self._arrived.set()
 
-    async def next_preview(self) -> Preview:
+    async def next_preview(self) -> ReceivedPreview:
         while not self._unsent:
             self._arrived.clear()
             await self._arrived.wait()
@@ -87,6 +135,7 @@ class PreviewService:
         self._nonce = secrets.token_hex(16)
         self._viewers: set[Viewer] = set()
         self._feeds: dict[str, _Feed] = {}
+        self._last = LastPreviews(records)
         self.changed = asyncio.Event()
 
     @contextlib.contextmanager
@@ -95,7 +144,7 @@ class PreviewService:
             raise Forbidden("this token may not see pictures; log in with a subscriber's or an admin's")
         if sum(each.caller.tenant == caller.tenant for each in self._viewers) >= MAX_VIEWERS:
             raise Refused(f"{MAX_VIEWERS} dashboards are showing pictures already; close one")
-        viewer = Viewer(caller, self.changed.set)
+        viewer = Viewer(caller, self._last, self.changed.set)
         self._viewers.add(viewer)
         try:
             yield viewer
@@ -103,16 +152,18 @@ class PreviewService:
             self._viewers.remove(viewer)
             self.changed.set()
 
-    def message(self, preview: Preview) -> bytes | None:
+    def message(self, received: ReceivedPreview) -> bytes | None:
         """The length of a JSON header, the header, and the JPEG: one message, so boxes never meet another frame."""
+        preview = received.preview
         if (record := self._records.of(StreamRecord).get(preview.stream)) is None:
             return None
         header = preview.model_dump(exclude={"image"}) | record.spec.model_dump(include={"zones", "lines", "masks"})
-        text = json.dumps(header).encode()
+        text = json.dumps(header | {"age_s": round(now_s() - received.received_s, 1)}).encode()
         return struct.pack("!I", len(text)) + text + preview.image
 
     async def reconcile(self) -> None:
         """Renews the watches, and reads the previews of just the tenants that have viewers."""
+        self._last.sweep()
         if not (self._viewers or self._feeds):
             return
         await asyncio.sleep(_DEBOUNCE_S)
@@ -146,8 +197,9 @@ class PreviewService:
                     reader.cancel()
 
     def _show(self, preview: Preview) -> None:
+        self._last.keep(received := ReceivedPreview(preview, now_s()))
         for viewer in self._viewers:
-            viewer.offer(preview)
+            viewer.offer(received)
 
 
 async def _read_previews(queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None]) -> None:

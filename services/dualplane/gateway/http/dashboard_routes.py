@@ -1,33 +1,45 @@
 """The dashboard's own routes. They are internal: outside /v1, and not in the OpenAPI document."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response, WebSocket
-from pydantic import ValidationError
+from fastapi import APIRouter, Depends, Request, Response, WebSocket
+from pydantic import ConfigDict, ValidationError
 
 from dualplane.gateway.auth.access import Authenticator
-from dualplane.gateway.dashboard.cameras import CameraService, CameraView
+from dualplane.gateway.dashboard import changes
+from dualplane.gateway.dashboard.camera_view import CameraView
+from dualplane.gateway.dashboard.cameras import CameraService, Edit
+from dualplane.gateway.dashboard.models import ModelUploadService, ModelView, NewModel
 from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.dashboard.previews import PreviewService, Viewer
 from dualplane.gateway.http.dependencies import Scoped, TheCaller, provide
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.sockets import serve_socket
+from dualplane.gateway.state.stream_edits import RegionKind
 from dualplane.inference.sources import CATALOG
+from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
+from dualplane.schemas.limits import MAX_MODEL_BYTES
 from dualplane.schemas.names import PlainName, ScopedName, tenant_of
-from dualplane.schemas.site.spec import StreamSpec, ZoneSpec
+from dualplane.schemas.site.error_messages import validate
+from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.previews import PreviewSize
 
 Cameras = Annotated[CameraService, provide(CameraService)]
+Uploads = Annotated[ModelUploadService, provide(ModelUploadService)]
+Folder = Annotated[ModelFolder, provide(ModelFolder)]
 Previews = Annotated[PreviewService, provide(PreviewService)]
 Auth = Annotated[Authenticator, provide(Authenticator)]
+_Editor = Callable[[Edit], Awaitable[None]]
 
 router = APIRouter(include_in_schema=False)
 
 _CAMERA = "/dashboard/api/cameras/{tenant}/{name}"
+_REGION = _CAMERA + "/{kind}/{region}"
 _SILENCE_S = 15.0
 """A page sends a message every few seconds. One that does not is asleep or cut off, and nobody is watching it."""
 
@@ -40,6 +52,7 @@ class DashboardSession(Value):
     may_watch: bool
     may_edit: bool
     catalog: list[str]
+    max_model_bytes: int = MAX_MODEL_BYTES
 
 
 class NewCamera(Value):
@@ -49,9 +62,10 @@ class NewCamera(Value):
     camera: StreamSpec
 
 
-class NewZone(ZoneSpec):
-    """The body that draws a zone."""
+class NewRegion(Value):
+    """The body that draws a zone, a line or a mask. Its other keys are those of the site file."""
 
+    model_config = ConfigDict(extra="allow")
     name: PlainName
 
 
@@ -85,6 +99,12 @@ async def session(caller: TheCaller) -> DashboardSession:
     )
 
 
+@router.post("/dashboard/api/cameras/prepare", status_code=204)
+async def prepare_camera(new: NewCamera, cameras: Cameras, caller: TheCaller) -> None:
+    caller.require_admin()
+    await cameras.prepare(new.name, new.camera)
+
+
 @router.post("/dashboard/api/cameras", status_code=204)
 async def add_camera(new: NewCamera, cameras: Cameras, caller: TheCaller) -> None:
     caller.require_admin()
@@ -97,16 +117,75 @@ async def describe_camera(stream: Scoped, cameras: Cameras, caller: TheCaller) -
     return cameras.describe(stream, caller)
 
 
-@router.post(_CAMERA + "/zones", status_code=204)
-async def draw_zone(stream: Scoped, new: NewZone, cameras: Cameras, caller: TheCaller) -> None:
+async def _editor(stream: Scoped, request: Request, cameras: Cameras, caller: TheCaller) -> _Editor:
+    """A page that is cancelled drops its request, and an edit that is still waiting then has no effect."""
     caller.require_admin()
-    await cameras.draw_zone(stream, new.name, ZoneSpec(**new.model_dump(exclude={"name"})))
+    return lambda edit: cameras.edit(stream, edit, request.is_disconnected)
 
 
-@router.delete(_CAMERA + "/zones/{zone}", status_code=204)
-async def erase_zone(stream: Scoped, zone: PlainName, cameras: Cameras, caller: TheCaller) -> None:
+Editor = Annotated[_Editor, Depends(_editor)]
+
+
+@router.patch(_CAMERA, status_code=204)
+async def change_settings(fields: dict[str, Any], edit: Editor) -> None:
+    change = validate(changes.SettingsChange, fields)
+    await edit(lambda record: changes.with_settings(record, change))
+
+
+@router.delete(_CAMERA + "/edits", status_code=204)
+async def revert_settings(edit: Editor) -> None:
+    await edit(lambda record: changes.reverted(record, ()))
+
+
+@router.post(_CAMERA + "/{kind}", status_code=204)
+async def draw_region(kind: RegionKind, new: NewRegion, edit: Editor) -> None:
+    await edit(lambda record: changes.with_new_region(record, kind, new.name, new.model_extra or {}))
+
+
+@router.patch(_REGION, status_code=204)
+async def change_region(kind: RegionKind, region: PlainName, fields: dict[str, Any], edit: Editor) -> None:
+    await edit(lambda record: changes.with_changed_region(record, kind, region, fields))
+
+
+@router.delete(_REGION, status_code=204)
+async def erase_region(kind: RegionKind, region: PlainName, edit: Editor) -> None:
+    await edit(lambda record: changes.without_region(record, kind, region))
+
+
+@router.delete(_REGION + "/edits", status_code=204)
+async def revert_region(kind: RegionKind, region: PlainName, edit: Editor) -> None:
+    await edit(lambda record: changes.reverted(record, (kind, region)))
+
+
+@router.post("/dashboard/api/model-files")
+async def upload_model_file(request: Request, folder: Folder, caller: TheCaller) -> dict[str, str]:
+    """Unlike the route of /v1 it asks for no hash, which a page without TLS cannot compute."""
     caller.require_admin()
-    await cameras.erase_zone(stream, zone)
+    return {"sha256": await folder.receive(None, request.stream())}
+
+
+@router.delete("/dashboard/api/model-files/{sha256}", status_code=204)
+async def discard_model_file(sha256: str, uploads: Uploads, caller: TheCaller) -> None:
+    caller.require_admin()
+    await uploads.discard(sha256)
+
+
+@router.get("/dashboard/api/models")
+async def list_models(uploads: Uploads, caller: TheCaller) -> list[ModelView]:
+    caller.require_admin()
+    return uploads.views()
+
+
+@router.post("/dashboard/api/models")
+async def add_model(new: NewModel, uploads: Uploads, caller: TheCaller) -> ModelView:
+    caller.require_admin()
+    return await uploads.add(new)
+
+
+@router.delete("/dashboard/api/models/{model}", status_code=204)
+async def remove_model(model: PlainName, uploads: Uploads, caller: TheCaller) -> None:
+    caller.require_admin()
+    await uploads.remove(model)
 
 
 @router.websocket("/dashboard/api/previews")

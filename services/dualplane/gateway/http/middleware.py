@@ -86,7 +86,7 @@ class RequestLimits:
         self._replies = Budget(MAX_BUFFERED_BYTES, f"{size} of unread replies in the gateway")
 
     async def serve(self, app: ASGIApp, party: str, scope: Scope, receive: Receive, send: Send) -> None:
-        collection = scope["path"].removeprefix("/v1/").partition("/")[0]
+        collection = scope["path"].removeprefix("/v1/").removeprefix("/dashboard/api/").partition("/")[0]
         what, limit = _FILES.get(collection, _USUAL_BODY)
         too_large = f"{what} may have {limit // MIB} MiB at most; send a smaller one"
         length = body_length(scope)

@@ -111,7 +111,7 @@ class SiteService:
             await self._replacements.admit(site_plan.plan_site(site, models, records, prune=prune).steps)
         async with self._writer.editing():
             plan = site_plan.plan_site(site, models, records, prune=prune)
-            steps = list(site_plan.keep_drawn_zones(plan.steps, {**records.of(ModelRecord), **models}))
+            steps = plan.steps
             site_plan.check_schedules(steps, records)
             of_timezone = timezone_notes(records, site.timezone)
             site_plan.check_guarantees(steps, records, self._membership)
@@ -128,6 +128,6 @@ class SiteService:
             dry_run=dry_run,
             changes=changes,
             not_pruned=[" ".join(site_plan.kind_and_name(record)) for record in plan.not_pruned],
-            notes=[*of_timezone, *notes, *site_plan.output_warnings(site, steps, records)],
+            notes=[*of_timezone, *notes, *plan.notes, *site_plan.output_warnings(site, steps, records)],
             fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

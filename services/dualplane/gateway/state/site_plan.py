@@ -1,12 +1,14 @@
-"""What applying a site file or drawing a zone would change. Pure: a mistake is raised before anything is written."""
+"""What applying a site file would change. Pure: a mistake is raised before anything is written."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dualplane.gateway.auth.ownership import check_named_owners, with_owner
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.state.site_timezone import check_timezone
+from dualplane.gateway.state.stream_edits import merge_edits
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -32,7 +34,7 @@ from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.secrets import unresolved
-from dualplane.schemas.site.spec import MAX_ZONES, Site, StreamSpec, TenantSpec, ZoneSpec, labels_of
+from dualplane.schemas.site.spec import Site, StreamSpec, TenantSpec, labels_of
 
 # Each may refer to those before it.
 _KINDS: tuple[type[DesiredRecord], ...] = (
@@ -70,6 +72,8 @@ class SitePlan:
     steps: list[Step]
     """In an order that never leaves a record referring to one that is not there."""
     not_pruned: list[DesiredRecord]
+    notes: list[str]
+    """What becomes of the edits that were made in the dashboard."""
 
 
 def kind_and_name(record: DesiredRecord) -> tuple[str, str]:
@@ -187,8 +191,9 @@ def _check_resolved(site: Site) -> None:
 
 def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> SitePlan:
     """`models` has a record for each of the site's models, and for each catalog name that it uses."""
+    all_models, notes = {**records.of(ModelRecord), **models}, []
     for name, spec in site.streams.items():
-        check_stream(name, spec, {**records.of(ModelRecord), **models})
+        check_stream(name, spec, all_models)
     check_room(site, records, prune=prune)
     wanted = {(type(record), record.name): record for record in _with_parts(_wanted(site, models), records)}
     for key, record in wanted.items():
@@ -196,6 +201,9 @@ def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> S
             wanted[key] = _with_queues(record, records)
         elif isinstance(record, SubscriptionRecord):
             wanted[key] = with_owner(record, records.of(SubscriptionRecord).get(record.name))
+        elif isinstance(record, StreamRecord) and (old := records.of(StreamRecord).get(record.name)):
+            wanted[key], own_notes = merge_edits(old, record, partial(check_stream, record.name, models=all_models))
+            notes += own_notes
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
     left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]
@@ -213,7 +221,7 @@ def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> S
     check_named_owners(record for record in after.values() if isinstance(record, SubscriptionRecord))
     for step in steps:
         _check_pattern_kept(step)
-    return SitePlan(steps, not_pruned=[] if prune else left_over)
+    return SitePlan(steps, not_pruned=[] if prune else left_over, notes=notes)
 
 
 def output_warnings(site: Site, steps: list[Step], records: Records) -> Iterator[str]:
@@ -353,49 +361,3 @@ def with_new_queue(new: OutputRecord, earlier: tuple[Selection, ...], records: R
     retired = records.of(RetiredOutput).get(new.name)
     numbered = (new.model_copy(update={"earlier": earlier, "queue_number": number}) for number in itertools.count())
     return next(each for each in numbered if each.selection not in (*earlier, *(retired.selections if retired else ())))
-
-
-def with_zone(record: StreamRecord, name: str, zone: ZoneSpec, models: Models) -> StreamRecord:
-    if name in record.spec.zones:
-        raise Refused(f"{record.name} has a zone {name} already; choose another name")
-    if len(record.spec.zones) >= MAX_ZONES:
-        raise Refused(f"a stream may have {MAX_ZONES} zones; remove one")
-    changed = _with_zones(record, record.spec.zones | {name: zone}, (*record.drawn_zones, name))
-    check_stream(record.name, changed.spec, models)
-    return changed
-
-
-def without_zone(record: StreamRecord, name: str) -> StreamRecord:
-    if name not in record.spec.zones:
-        raise NotFound(f"{record.name} has no zone {name!r}; {suggest(name, record.spec.zones)}")
-    if name not in record.drawn_zones:
-        raise Refused(f"the zone {name} comes from the site file; remove it there, and apply the file")
-    zones = {other: zone for other, zone in record.spec.zones.items() if other != name}
-    return _with_zones(record, zones, tuple(other for other in record.drawn_zones if other != name))
-
-
-def keep_drawn_zones(steps: Iterable[Step], models: Models) -> Iterator[Step]:
-    """A site file's steps, changed so that a zone that was drawn in the dashboard stays until a site file names it."""
-    for step in steps:
-        old, new = step.old, step.new
-        if isinstance(old, StreamRecord) and isinstance(new, StreamRecord):
-            new = _carried_over(old, new, models)
-        if new != old:
-            yield Step(old, new)
-
-
-def _carried_over(old: StreamRecord, new: StreamRecord, models: Models) -> StreamRecord:
-    for name in [name for name in old.drawn_zones if name not in new.spec.zones]:
-        try:
-            new = with_zone(new, name, old.spec.zones[name], models)
-        except (InvalidInput, Refused) as error:
-            cause = str(error).partition(";")[0]
-            raise Refused(
-                f"the zone {name}, drawn in the dashboard, no longer fits: {cause}; remove it there first",
-                ("streams", new.name),
-            ) from None
-    return new
-
-
-def _with_zones(record: StreamRecord, zones: dict[str, ZoneSpec], drawn: tuple[str, ...]) -> StreamRecord:
-    return record.model_copy(update={"spec": record.spec.model_copy(update={"zones": zones}), "drawn_zones": drawn})

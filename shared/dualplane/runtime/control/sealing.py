@@ -40,10 +40,12 @@ class _Layout(NamedTuple):
     purpose: Purpose
     name_field: str
     spec_field: str
+    second_spec_field: str | None = None
+    """It may be None. Its secrets are sealed among the others, under its name."""
 
 
 _LAYOUTS: dict[type[Value], _Layout] = {
-    StreamRecord: _Layout("cameras", "name", "spec"),
+    StreamRecord: _Layout("cameras", "name", "spec", "declared"),
     StreamAssignment: _Layout("cameras", "stream", "spec"),
     OutputRecord: _Layout("outputs", "name", "spec"),
     JobRecord: _Layout("jobs", "name", "work"),
@@ -55,7 +57,7 @@ def has_clear_secrets(holder: Value) -> bool:
     layout = _LAYOUTS.get(type(holder))
     if layout is None or getattr(holder, "sealed", None) is not None:
         return False
-    secret, _ = secret_fields(getattr(holder, layout.spec_field))
+    secret, _ = _take_secrets(holder, layout)
     return bool(secret)
 
 
@@ -63,13 +65,11 @@ def seal(holder: V, keys: Keys) -> V:
     """One that is sealed already stays as it is, so an edit loses nothing that we cannot open."""
     if not has_clear_secrets(holder):
         return holder
-    purpose, name_field, spec_field = _LAYOUTS[type(holder)]
-    spec, nonce = getattr(holder, spec_field), secrets.token_bytes(_NONCE_BYTES)
-    secret, placeholders = secret_fields(spec)
-    ciphertext = _cipher(keys, purpose).encrypt(nonce, _padded(secret), getattr(holder, name_field).encode())
-    return holder.model_copy(
-        update={spec_field: spec.model_copy(update=placeholders), "sealed": _VERSION + nonce + ciphertext}
-    )
+    layout, nonce = _LAYOUTS[type(holder)], secrets.token_bytes(_NONCE_BYTES)
+    secret, specs = _take_secrets(holder, layout)
+    name = getattr(holder, layout.name_field).encode()
+    ciphertext = _cipher(keys, layout.purpose).encrypt(nonce, _padded(secret), name)
+    return holder.model_copy(update=specs | {"sealed": _VERSION + nonce + ciphertext})
 
 
 def unseal(holder: V, keys: Keys) -> V:
@@ -77,7 +77,7 @@ def unseal(holder: V, keys: Keys) -> V:
     sealed: bytes | None = getattr(holder, "sealed", None)
     if sealed is None:
         return holder
-    purpose, name_field, spec_field = _LAYOUTS[type(holder)]
+    purpose, name_field, spec_field, second = _LAYOUTS[type(holder)]
     if not sealed.startswith(_VERSION):
         raise CannotOpen("its secrets were sealed by a later release; upgrade dualplane")
     nonce, ciphertext = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
@@ -87,7 +87,22 @@ def unseal(holder: V, keys: Keys) -> V:
         )
     except (InvalidTag, ValueError):
         raise CannotOpen(wrong_key(purpose)) from None
-    return holder.model_copy(update={spec_field: getattr(holder, spec_field).model_copy(update=secret), "sealed": None})
+    by_field = {second: secret.pop(second)} if second and second in secret else {}
+    by_field[spec_field] = secret
+    specs = {field: getattr(holder, field).model_copy(update=values) for field, values in by_field.items()}
+    return holder.model_copy(update=specs | {"sealed": None})
+
+
+def _take_secrets(holder: Value, layout: _Layout) -> tuple[Fields, Fields]:
+    """What is to be sealed, and by their fields the specs that are stored in its place."""
+    secret: Fields = {}
+    specs: Fields = {}
+    for field in filter(None, (layout.spec_field, layout.second_spec_field)):
+        values, placeholders = secret_fields(spec := getattr(holder, field))
+        if values:
+            secret |= values if field == layout.spec_field else {field: values}
+            specs[field] = spec.model_copy(update=placeholders)
+    return secret, specs
 
 
 def _cipher(keys: Keys, purpose: Purpose) -> AESGCM:

@@ -23,21 +23,24 @@ class ModelFolder:
             raise InvalidInput("a model file is named by its SHA-256, in 64 lower-case hex digits")
         return self._folder / f"{sha256}.onnx"
 
-    async def receive(self, sha256: str, chunks: AsyncIterable[bytes]) -> None:
-        target = self.path(sha256)
+    async def receive(self, sha256: str | None, chunks: AsyncIterable[bytes]) -> str:
+        """Returns the file's hash. If the sender gave one, it must be that."""
+        if sha256 is not None:
+            self.path(sha256)  # Refuses a malformed hash before the file is read.
         digest = hashlib.sha256()
         try:
             await asyncio.to_thread(make_folder, self._folder)
             with tempfile.TemporaryDirectory(dir=self._folder, prefix=".partial-") as scratch:
-                partial = Path(scratch, target.name)
+                partial = Path(scratch, "model.onnx")
                 with await asyncio.to_thread(partial.open, "wb") as file:
                     async for chunk in chunks:
                         if file.tell() + len(chunk) > MAX_MODEL_BYTES:
                             raise TooLarge(f"a model file may have {MAX_MODEL_BYTES // MIB} MiB at most")
                         digest.update(chunk)
                         await asyncio.to_thread(file.write, chunk)
-                if digest.hexdigest() != sha256:
+                if sha256 not in (None, digest.hexdigest()):
                     raise InvalidInput("the model file changed on its way, for its hash differs; send it again")
-                await asyncio.to_thread(move_into_place, partial, target)
+                await asyncio.to_thread(move_into_place, partial, self.path(digest.hexdigest()))
         except OSError as error:
             raise Unavailable(f"cannot write a model file to {self._folder}: {error.strerror}") from None
+        return digest.hexdigest()

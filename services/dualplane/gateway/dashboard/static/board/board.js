@@ -1,12 +1,13 @@
 // The first view: problems, cameras and the panels beside them, and over them one camera's details.
 
 import { Detail } from "../camera/detail.js";
-import { offerNewCamera } from "../camera/new-camera.js";
 import { Previews } from "../camera/previews.js";
 import { address, go, leaveItem } from "../common/address.js";
 import { byId, h, patch } from "../common/dom.js";
 import { fullName } from "../common/format.js";
 import { judged } from "../common/health.js";
+import { ModelsDialog } from "../editing/models.js";
+import { offerNewCamera } from "../editing/new-camera.js";
 import { Grid } from "./grid.js";
 import { JobsPanel } from "./jobs.js";
 import { movesPanel } from "./moves.js";
@@ -43,6 +44,7 @@ export class Board {
         open(stream);
       };
       offerNewCamera(session, () => this.#status ?? { tenants: [], models: [] }, showAdded);
+      new ModelsDialog(session, refresh);
     } else byId("workers").remove();
     const jump = (section) => h("button", { onclick: () => section.scrollIntoView() }, section.ariaLabel);
     patch(byId("sections"), [...document.querySelectorAll("aside section")].map(jump));

@@ -8,6 +8,7 @@ import { regionsOverlay } from "./regions.js";
 
 const FRESH_S = 5;
 const FRESH_FRAMES = 2; // A slow camera's picture is not old while the next is not due.
+const USUAL_RATIO = 16 / 9;
 
 export class Picture {
   #canvas = h("canvas", { "aria-hidden": "true" });
@@ -16,9 +17,11 @@ export class Picture {
   #note = h("span", { class: "note" });
   #trails = new Map();
   #preview = null;
+  #regions = null;
   #activity = {};
   #shownAt = null;
   #decoding = false;
+  #next = null;
   #whyNoFrames = null;
   #freshS = FRESH_S;
 
@@ -28,11 +31,24 @@ export class Picture {
     this.element = h("span", { class: "picture" }, this.stage, this.#note);
   }
 
+  /** Of the frames that come while one is decoded, only the newest is shown. */
   async show(preview, jpeg) {
+    this.#next = [preview, jpeg];
     if (this.#decoding) return;
     this.#decoding = true;
-    const bitmap = await createImageBitmap(jpeg).finally(() => (this.#decoding = false));
-    // Nothing below waits, so the frame and its boxes reach the screen together.
+    try {
+      while (this.#next) {
+        const [newest, image] = this.#next;
+        this.#next = null;
+        this.#draw(newest, await createImageBitmap(image));
+      }
+    } finally {
+      this.#decoding = false;
+    }
+  }
+
+  /** Nothing in it waits, so the frame and its boxes reach the screen together. */
+  #draw(preview, bitmap) {
     Object.assign(this.#canvas, { width: bitmap.width, height: bitmap.height });
     this.#canvas.getContext("2d").drawImage(bitmap, 0, 0);
     bitmap.close();
@@ -41,9 +57,7 @@ export class Picture {
     patch(this.#overlay, overlay(preview, this.#trails));
     this.#preview = preview;
     this.#drawRegions();
-    this.stage.style.setProperty("--ratio", preview.width / preview.height);
-    this.stage.hidden = false;
-    this.#shownAt = Date.now();
+    this.#shownAt = Date.now() - 1000 * preview.age_s;
     this.#annotate();
   }
 
@@ -59,9 +73,19 @@ export class Picture {
     this.#drawRegions();
   }
 
+  /** From now on these are drawn, at once, in place of the `zones`, `lines` and `masks` that come with a frame. */
+  showRegions(regions) {
+    this.#regions = regions;
+    this.#drawRegions();
+  }
+
   #drawRegions() {
-    const preview = this.#preview;
-    if (preview) patch(this.#regionsOverlay, regionsOverlay(preview, preview.width / preview.height, this.#activity));
+    const regions = this.#regions ?? this.#preview;
+    if (!regions) return;
+    const ratio = this.#preview ? this.#preview.width / this.#preview.height : USUAL_RATIO;
+    patch(this.#regionsOverlay, regionsOverlay(regions, ratio, this.#activity));
+    this.stage.style.setProperty("--ratio", ratio);
+    this.stage.hidden = false;
   }
 
   #annotate() {

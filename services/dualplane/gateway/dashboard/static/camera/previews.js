@@ -30,6 +30,8 @@ export class Previews {
 
   /** While this picture covers the others, they get no frames. Null ends that. */
   only(picture) {
+    // Asked for anew, a stream's last frame comes at once, with its regions as they are now.
+    for (const each of [this.#only, picture]) if (this.#asked.has(each?.stream)) this.#asked.set(each.stream, "anew");
     this.#only = picture;
     this.#reconcile();
   }

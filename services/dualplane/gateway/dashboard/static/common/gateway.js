@@ -2,6 +2,8 @@
 
 const TOKEN = "dualplane-token";
 const TIMEOUT_S = 5;
+const UPLOAD_TIMEOUT_S = 3600;
+const NO_ANSWER = "the gateway did not answer; check that it runs, and your connection";
 
 export const EDIT_TIMEOUT_S = 30;
 
@@ -26,7 +28,11 @@ export const clusterNow = () => Date.now() / 1000 + clockOffsetS;
 
 export const streamPath = (stream) => stream.split("/").map(encodeURIComponent).join("/");
 
-export async function call(method, path, { body, timeoutS = TIMEOUT_S } = {}) {
+/** Of a camera's settings, or of what `below` names in them. */
+export const cameraPath = (stream, ...below) =>
+  ["dashboard/api/cameras", streamPath(stream), ...below.map(encodeURIComponent)].join("/");
+
+export async function call(method, path, { body, timeoutS = TIMEOUT_S, signal } = {}) {
   let response, text;
   try {
     response = await fetch(path, {
@@ -34,11 +40,11 @@ export async function call(method, path, { body, timeoutS = TIMEOUT_S } = {}) {
       headers: { Authorization: `Bearer ${token.get()}`, "Content-Type": "application/json" },
       body: body && JSON.stringify(body),
       cache: "no-store",
-      signal: AbortSignal.timeout(timeoutS * 1000),
+      signal: AbortSignal.any([AbortSignal.timeout(timeoutS * 1000), signal].filter(Boolean)),
     });
     text = await response.text();
   } catch {
-    throw new GatewayError(0, "the gateway did not answer; check that it runs, and your connection");
+    throw new GatewayError(0, NO_ANSWER);
   }
   const offsetS = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
   clockOffsetS = Math.abs(offsetS) > 3 ? offsetS : 0;
@@ -46,4 +52,26 @@ export async function call(method, path, { body, timeoutS = TIMEOUT_S } = {}) {
   const reply = isJson && text ? JSON.parse(text) : null;
   if (!response.ok) throw new GatewayError(response.status, reply?.error ?? `the answer was ${response.status}`);
   return reply;
+}
+
+/** Posts a file, and calls `sent` with the bytes that have left so far, which `fetch` cannot tell. */
+export function upload(path, file, { signal, sent }) {
+  signal.throwIfAborted();
+  const request = new XMLHttpRequest();
+  request.open("POST", path);
+  request.setRequestHeader("Authorization", `Bearer ${token.get()}`);
+  request.setRequestHeader("Content-Type", "application/octet-stream");
+  request.responseType = "json";
+  request.timeout = UPLOAD_TIMEOUT_S * 1000;
+  request.upload.onprogress = ({ loaded }) => sent(loaded);
+  signal.addEventListener("abort", () => request.abort());
+  return new Promise((resolve, reject) => {
+    request.onloadend = () => {
+      const { status, response } = request;
+      const byProxy = status === 413 ? "a proxy refused the file's size; raise its limit" : `the answer was ${status}`;
+      if (status === 200) resolve(response);
+      else reject(new GatewayError(status, status ? (response?.error ?? byProxy) : NO_ANSWER));
+    };
+    request.send(file);
+  });
 }
