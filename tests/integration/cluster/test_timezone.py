@@ -48,7 +48,8 @@ async def test_a_file_without_the_time_zone_leaves_it_alone_and_no_schedule_is_e
         with pytest.raises(Refused, match="cannot be pruned while the zone dock of default/cam has a schedule"):
             await apply(local, folder, CAMERA, prune=True, dry_run=dry_run)
     changed, applied = await changes(BASE + "timezone: asia/tokyo")
-    assert (changed, applied.notes[0][:31]) == (["change Asia/Tokyo"], "the time zone was Europe/Berlin")
+    assert changed == ["change Asia/Tokyo"]
+    assert applied.notes[0].startswith("Asia/Tokyo takes the place of Europe/Berlin")
     assert (await changes(BASE, prune=True))[0] == ["remove Asia/Tokyo"]
 
 

@@ -32,10 +32,10 @@ def check_timezone(records: Records, put: Sequence[DesiredRecord], removed: Sequ
 
 
 def timezone_notes(records: Records, timezone: str | None) -> list[str]:
-    """Before it is changed. Several files may share a site, so the one that changes it may not know of the rest."""
+    """Call before the change. A site may have several files, and the writer of one may not know of the others."""
     if timezone is None or records.timezone in (None, timezone):
         return []
-    return [f"the time zone was {records.timezone}; all of the site's schedules and counts go by {timezone} instead"]
+    return [f"{timezone} takes the place of {records.timezone} for all of the site's schedules and counts"]
 
 
 def _stored(records: Records) -> list[DesiredRecord]:
