@@ -17,6 +17,7 @@ from dualplane.schemas.wire.queues import (
     durable_queue,
     durable_queue_id,
     frame_queue,
+    history_queue,
     preview_queue,
     selection_queue,
     temporary_queue,
@@ -28,6 +29,7 @@ on_rabbit = pytest.mark.parametrize("kind", [pytest.param("real", marks=pytest.m
 PRODUCER = Permission(frozenset(["produce"]))
 ADMIN = Permission(frozenset(["produce", "subscribe"]), None)
 OUTPUTS = Permission(frozenset(["read_outputs"]))
+HISTORY = Permission(frozenset(["read_history"]))
 
 
 def subscriber(*names):
@@ -79,7 +81,7 @@ def readable(connection, names):
 
 
 async def test_a_permission_is_listed_as_it_was_set_until_its_user_is_revoked(data, user):
-    for permission in (Permission(), PRODUCER, OUTPUTS, subscriber(), subscriber("a", "zählung 1.b"), ADMIN):
+    for permission in (Permission(), PRODUCER, OUTPUTS, HISTORY, subscriber(), subscriber("a", "zählung 1.b"), ADMIN):
         await data.topology.permit(user, data.tenant, permission, disconnect=permission == ADMIN)
         assert await data.topology.permissions(user) == [{(user, data.tenant): permission}]
     assert (await data.topology.permissions())[0][user, data.tenant] == ADMIN
@@ -94,8 +96,9 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     every = f"{tenant}/*"
     own, other = durable_queue(f"{tenant}/a.b", every), durable_queue(f"{tenant}/a_b", every)
     passing, frames = temporary_queue(every, "1", user), frame_queue(f"{tenant}/cam", "live")
+    history = history_queue(tenant, "pictures")
     queues = [
-        *(own, other, passing, frames),
+        *(own, other, passing, frames, history),
         *(temporary_queue(every, "1", f"{user}0"), temporary_queue(every, "1"), preview_queue(tenant, "1")),
         *(
             durable_queue(job, job),
@@ -111,6 +114,7 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     for permission, expected in (
         (PRODUCER, {layout.producer_lock(frames)}),
         (OUTPUTS, {name for queue in queues[-2:] for name in (queue.name, layout.consumer_lock(queue))}),
+        (HISTORY, {history.name, *layout.auxiliary_queues(history)}),
         (subscriber("a.b", "a"), subscribers),
         (ADMIN, {*subscribers, other.name, layout.consumer_lock(other), layout.producer_lock(frames)}),
     ):

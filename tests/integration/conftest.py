@@ -26,9 +26,15 @@ def folder(tmp_path, models):
 
 
 @pytest.fixture
-async def local(tmp_path, folder):
+def keep_history():
+    """A test module that needs the history service overrides this."""
+    return False
+
+
+@pytest.fixture
+async def local(tmp_path, folder, keep_history):
     """Every service in this event loop, on the in-memory planes, with the model `colours` and the tenant `shop`."""
-    async with MemoryCluster(tmp_path / "state", workers=2).running() as running:
+    async with MemoryCluster(tmp_path / "state", workers=2, history=keep_history).running() as running:
         await apply(running, folder, BASE)
         yield running
         with pytest.MonkeyPatch.context() as patch:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.keys import Keys, broker_login
 from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import ControlPlane
@@ -108,11 +108,15 @@ async def _build(
         from dualplane.runner.setup import docker_runner
 
         return await stack.enter_async_context(docker_runner(settings, control))
-    if role == "outputs":
-        from dualplane.outputs.service import OutputsService, broker_login
-
-        data = planes.data(login=await broker_login(settings))  # No ping: a gateway may have yet to make the user.
+    if role in ("history", "outputs"):
+        data = planes.data(login=await broker_login(role, settings))  # No ping: a gateway may have yet to make it.
         stack.push_async_callback(close_all, data)
+        if role == "history":
+            from dualplane.history.service import HistoryService
+
+            return HistoryService(settings, control, data)
+        from dualplane.outputs.service import OutputsService
+
         return OutputsService(settings, control, data)
     data = planes.data(measured=role != "gateway")
     stack.push_async_callback(close_all, data)

@@ -21,6 +21,7 @@ from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.http.server import HttpServer
 from dualplane.runtime.net.tls import server_context
 from dualplane.runtime.service.base import Service
+from dualplane.runtime.service.metrics import gauge
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.status import ExplainReply
@@ -120,3 +121,5 @@ class Gateway(Service[Never]):
         yield from super().metrics()
         if parts := self._parts:
             yield from gateway_metrics(parts.health.status(), parts.brokers, parts.disks.latest(), self._http_replies)
+            shedding = parts.history_queues.shedding
+            yield gauge("history_shedding", "1 for an hour after a history queue has shed.", shedding, "tenant", "kind")

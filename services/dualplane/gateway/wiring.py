@@ -13,6 +13,7 @@ from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
 from dualplane.gateway.controllers.controller import Controller, controller_problems
 from dualplane.gateway.controllers.outputs import OutputsController
 from dualplane.gateway.controllers.queue_repair import repair_queues
+from dualplane.gateway.controllers.service_login import ServiceLogin
 from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
@@ -29,6 +30,7 @@ from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.replacements import ReplacementService
 from dualplane.gateway.state.site import DryRunService, SiteService
+from dualplane.gateway.state.site_plan import tenants
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.subscriptions import SubscriptionService
 from dualplane.gateway.state.tokens import TokenService
@@ -38,7 +40,7 @@ from dualplane.gateway.status.cluster import Observations
 from dualplane.gateway.status.monitor import HealthMonitor
 from dualplane.gateway.status.service import CheckupService, RpcClient, StatusService
 from dualplane.policy.cluster.membership import Membership
-from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.keys import HISTORY_BROKER_USER, OUTPUTS_BROKER_USER, Keys
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
@@ -88,8 +90,8 @@ class Wiring:
         self.credentials = BrokerCredentials(self.broker_users, settings)
 
         # Changes to the desired state.
-        queues = QueueManager(store, membership, topology, data)
-        self.caps = queues.caps
+        queues = QueueManager(store, membership, topology, data, keep_history=settings.keep_history)
+        self.caps, self.history_queues = queues.caps, queues.history
         self.writer = writer = StateWriter(store, membership, data, queues)
         models = ModelService(writer, model_folder)
         replacements = ReplacementService(control, records, membership)
@@ -111,9 +113,20 @@ class Wiring:
         # What the gateway reports.
         def observe() -> Observations:
             failures = controller_problems(self.controllers)
-            problems = [*failures, *disk_problems(self.disks.latest()), *self.outputs.problems()]
+            problems = [
+                *failures,
+                *disk_problems(self.disks.latest()),
+                *self.outputs.problems(),
+                *queues.history.problems(),
+            ]
             open_jobs = jobs.list(self.authenticator.first_admin, ended=0)
-            return Observations(problems, open_jobs, backlogs.latest(), blocked=self.producers.blocked())
+            return Observations(
+                problems,
+                open_jobs,
+                backlogs.latest(),
+                blocked=self.producers.blocked(),
+                needs_history=settings.keep_history,
+            )
 
         self.brokers = RabbitProbe(topology, data)
         self.disks = DiskProbe(host, own_disks, membership, self.brokers)
@@ -135,7 +148,15 @@ class Wiring:
         # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.
         self.repair_queues = partial(repair_queues, writer, queues, topology, self.brokers)
         video_jobs = VideoJobController(writer, membership, job_files, data, spawn)
-        outputs = OutputsController(writer, store, topology, queues, self.outputs, keys)
+        outputs = OutputsController(writer, store, topology, queues, self.outputs)
+        outputs_login = ServiceLogin(
+            topology, OUTPUTS_BROKER_USER, keys.outputs_broker_password, "read_outputs", outputs.tenants
+        )
+        history_login = ServiceLogin(
+            topology, HISTORY_BROKER_USER, keys.history_broker_password, "read_history", partial(tenants, records)
+        )
+        logins = [outputs_login, history_login] if settings.keep_history else [outputs_login]
+        writer.on_new_tenant += [login.on_new_tenant for login in logins]
         self.store_changed = asyncio.Event()
 
         def repair(name: str, step: Callable[[], Awaitable[None]], **more: Any) -> Controller:
@@ -158,7 +179,8 @@ class Wiring:
             repair("secrets in clear", partial(scrub, store, control, writer.editing)),
             repair("models' inputs", models.note_inputs),
             repair("catalog thresholds", models.update_thresholds),
-            repair("the outputs' login", outputs.grant),
+            *(repair(f"the login {login.username}", login.grant) for login in logins),
+            repair("the history's queues", queues.history.poll),
             repair("edited outputs", outputs.tidy, has_work=any_stored(OutputRecord)),
             Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),
             Controller("outputs' reports", 1.0, self.outputs.poll, steady_s=10.0, has_work=any_stored(OutputRecord)),

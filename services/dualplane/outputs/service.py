@@ -22,7 +22,7 @@ from dualplane.outputs.sink import ClosedSink, Sink
 from dualplane.outputs.stats import OUTCOMES, OutputsDatabase, StatsStore
 from dualplane.outputs.webhook import WebhookSink
 from dualplane.policy.tenancy.limits import QueueLimits
-from dualplane.runtime.control.keys import OUTPUTS_BROKER_USER, Keys
+from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import STORE_CHANGES, ControlPlane, inbox, output_replies
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
@@ -31,14 +31,14 @@ from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service.settings import Settings
-from dualplane.runtime.service.timing import first_to_end, wait_until, wall_s
+from dualplane.runtime.service.timing import first_to_end, wall_s
 from dualplane.schemas.api.outputs import OutputInfo, OutputList
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import StoreChanged
 from dualplane.schemas.control.outputs import PART_BYTES, OutputReply, OutputRequest
-from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, Unavailable
+from dualplane.schemas.errors import DualplaneError, NotFound, Unavailable
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput
 
@@ -49,19 +49,6 @@ _REPLY_S = 2.0
 """How long a stop waits for the message that is under way, which would otherwise be repeated."""
 _CLOSE_TIMEOUT_S = 3.0
 _MAX_REQUESTS = 64
-_KEY_WAIT_S = 60.0
-"""For a gateway that starts beside us to make the key."""
-
-
-async def broker_login(settings: Settings) -> tuple[str, str] | None:
-    """The login that gateways make for us, which only reads outputs' queues. None if the address has its own."""
-    if "@" in settings.required("amqp_url"):
-        return None
-    keys = Keys.of("outputs", settings)
-    await wait_until(lambda: bool(keys.find("outputs")), _KEY_WAIT_S)
-    if password := keys.outputs_broker_password():
-        return OUTPUTS_BROKER_USER, password
-    raise InvalidInput("this service needs the gateway's DUALPLANE_OUTPUTS_KEY, or its file keys/outputs in DIR")
 
 
 @dataclass

@@ -290,3 +290,9 @@
   name: site
   from_site: true
   timezone: Europe/Berlin
+- kind: history
+  v: 1
+  name: tenants
+  tenants: [default, security]
+  lost_at: {security: 1.7e+9}
+  deletions: {security: 41}

@@ -14,7 +14,14 @@ def test_the_doctor_examines_every_service_and_says_that_one_box_has_one_interfa
     assert (done.stdout.count("works"), done.stdout.count("Mbit/s")) == (2, 2)
 
     services = json.loads(run("doctor", "--json", "--no-throughput", env=env).stdout)["services"]
-    assert {each["role"] for each in services if each["lanes"]} == {"gateway", "ingest", "outputs", "worker", "client"}
+    assert {each["role"] for each in services if each["lanes"]} == {
+        "gateway",
+        "history",
+        "ingest",
+        "outputs",
+        "worker",
+        "client",
+    }
     # The event loop's clock, which times the round trip, has whole milliseconds.
     assert all(abs(each["skew_s"]) <= each["round_trip_s"] + 0.002 for each in services if each["role"] != "client")
 

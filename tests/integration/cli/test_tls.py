@@ -33,7 +33,7 @@ def certificates(tmp_path):
 def secured(tmp_path, certificates):
     """A cluster of `serve` processes with their secrets in files, and the variables for its clients."""
     ca, cert, key = certificates
-    nats, amqp, management, gateway = (free_port() for _ in range(4))
+    nats, amqp, management, gateway, history = (free_port() for _ in range(5))
     extra = tmp_path / "brokers" / "rabbitmq" / "conf.d" / "tls.conf"
     extra.parent.mkdir(parents=True)
     extra.write_text(
@@ -60,11 +60,12 @@ def secured(tmp_path, certificates):
             "amqp_url": f"{brokers.amqp_url.replace('amqp:', 'amqps:').rpartition(':')[0]}:{amqp}",
             "admin_token": "first-admin",
             "files_token": "files",
+            "history_key": "h" * 32,
         }
         for setting, value in secrets.items():
             (tmp_path / f"dualplane_{setting}").write_text(value + "\n")
         url = f"https://127.0.0.1:{gateway}"
-        for role in ("gateway", "scheduler", "worker"):
+        for role in ("gateway", "scheduler", "worker", "history"):
             start(
                 role,
                 *(sys.executable, "-m", "dualplane.cli", "serve", role),
@@ -72,6 +73,8 @@ def secured(tmp_path, certificates):
                 dir=tmp_path / role,
                 port=gateway,
                 files_url=url,
+                history_port=history,
+                history_url=f"https://127.0.0.1:{history}",
                 amqp_admin_url=f"https://127.0.0.1:{management}",
                 tls_ca=ca,
                 tls_cert=cert,
@@ -93,6 +96,7 @@ def test_a_frame_and_its_model_travel_over_tls_and_strangers_are_not_trusted(sec
         with cluster.subscribe("cam") as results, cluster.publish("cam", model="colours", deadline=60) as stream:
             stream.send(jpeg((0, 250, 0)))
             assert results.get(timeout_s=60).classes[0].label == "green"
+    until(lambda: run("uptime", env=secured).returncode == 0)
 
     assert "set DUALPLANE_TLS_CA" in one_error(run("status", env=secured | {"DUALPLANE_TLS_CA": ""}))
     assert "CERTIFICATE_VERIFY_FAILED" in one_error(run("serve", "scheduler", "--secrets-dir", tmp_path))

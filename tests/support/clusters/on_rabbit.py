@@ -6,8 +6,8 @@ from dualplane.runtime.data.rabbit.topology import RabbitTopology
 
 
 class OnRabbit(MemoryCluster):
-    def __init__(self, folder, brokers):
-        super().__init__(folder)
+    def __init__(self, folder, brokers, *, history=False):
+        super().__init__(folder, history=history)
         self._real = brokers
 
     def data(self, *, measured=False, login=None):

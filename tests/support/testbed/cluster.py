@@ -158,7 +158,12 @@ class Testbed:
             "DUALPLANE_DEVICE": "cpu",
             "DUALPLANE_THREADS": "1",
         }
-        gateway = {"HOST": "0.0.0.0", "ADMIN_TOKEN": self.token, "AMQP_ADMIN_URL": amqp_admin_url}
+        gateway = {
+            "HOST": "0.0.0.0",
+            "ADMIN_TOKEN": self.token,
+            "AMQP_ADMIN_URL": amqp_admin_url,
+            "KEEP_HISTORY": "false",
+        }
         self.serve(self.server, "gateway", "gateway", **{f"DUALPLANE_{key}": value for key, value in gateway.items()})
         for role in self._control:
             self.serve(self.server, role, role)

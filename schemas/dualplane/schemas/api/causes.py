@@ -46,6 +46,8 @@ BAD_IMAGES = "bad_images"
 MODEL = "model"
 SUBSCRIPTION = "subscription"
 OUTPUT = "output"
+HISTORY = "history"
+"""Something that happened is missing from the history."""
 OTHER = "other"
 
 CAUSES = tuple(value for name, value in dict(globals()).items() if name.isupper())

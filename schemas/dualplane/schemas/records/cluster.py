@@ -399,12 +399,26 @@ class BrokerCapacityRecord(Record):
     """What is free above its reserve, if it tells."""
 
 
+class HistoryRecord(Record):
+    """What gateways have done about the tenants' history. There is at most one such record."""
+
+    kind: ClassVar[str] = "history"
+    name: str = "tenants"
+    tenants: list[str] = []
+    """Those whose history queues were made, so that a missing one was lost."""
+    lost_at: dict[str, float] = {}
+    """By tenant, in Unix time: when that was lately found."""
+    deletions: dict[str, int] = {}
+    """For each tenant that has the name of a deleted one: the revision of that deletion."""
+
+
 def profile_name(identity: str, device_name: str) -> str:
     return f"{identity}/{device_name}"
 
 
 RECORDS: tuple[type[Record], ...] = (
     SiteRecord,
+    HistoryRecord,
     TenantRecord,
     ModelRecord,
     StreamRecord,

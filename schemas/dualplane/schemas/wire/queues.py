@@ -6,29 +6,41 @@ A broker cannot change a queue's arguments, so any change to them here needs a n
 import hashlib
 import json
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.history import PICTURES_KEY, REPORTS_KEY
 
 ACK_TIMEOUT_MS = 10 * 365 * 86_400 * 1000
 """RabbitMQ's `consumer_timeout`, which has no value for "never". Heartbeats find a consumer that has died."""
+
+LOSS_SHOWN_S = 3600
+"""For how long it stays known that a history queue has lost something."""
+
+HistoryKind = Literal["events", "reports", "pictures"]
+HISTORY_KINDS: tuple[HistoryKind, ...] = get_args(HistoryKind)
+"""The most important first."""
 
 _GENERATION = 1
 _PREVIEW = "preview."
 _BACKLOG = "backlog."
 _BACKLOG_MESSAGES = 200_000
 
-QueueGroup = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
+HistoryGroup = Literal["history.events", "history.reports", "history.pictures"]
+HISTORY_GROUPS: tuple[HistoryGroup, ...] = get_args(HistoryGroup)
+QueueGroup = Literal[
+    "standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large", HistoryGroup
+]
 """The queues of a tenant that one limit applies to. The names are stored in the broker's policies.
 
 `standing` queues last until they are deleted, and `passing` ones while they have a reader. `previews` are the
 gateway's. Outputs' `backlogs` are trimmed by dualplane itself, since the broker would shed without a count. The rest
 divide the standing queues, which are limited either all together or by these groups. `large` ones are the live queues
-that their limit names, and no other limit holds for them.
+that their limit names, and no other limit holds for them. Each history queue is a group by itself.
 """
 
 
@@ -62,6 +74,9 @@ class Queue(Value):
             return "previews"
         if self.name.startswith(_BACKLOG):
             return "backlogs"
+        for group in HISTORY_GROUPS:
+            if self.name.startswith(group):
+                return group
         return "passing" if self.expires_s else "standing"
 
     @property
@@ -73,7 +88,12 @@ class Queue(Value):
     @property
     def is_persistent(self) -> bool:
         """Whether every message outlives a restart of the broker, however it was sent."""
-        return self.lossless or self.group == "backlogs"
+        return self.lossless or self.group == "backlogs" or self.notes_shedding
+
+    @property
+    def notes_shedding(self) -> bool:
+        """Whether the broker remembers that it has shed from it, for `LOSS_SHOWN_S`."""
+        return self.group in HISTORY_GROUPS
 
 
 def frame_queue(stream: str, delivery: Delivery) -> Queue:
@@ -125,6 +145,28 @@ def selection_queue(output: str, selection: Selection) -> Queue:
         max_bytes=(64 if is_legacy else 256) * MIB,
         max_messages=20_000 if is_legacy else _BACKLOG_MESSAGES,
     )
+
+
+def history_queue(tenant: str, kind: HistoryKind) -> Queue:
+    """It sheds rather than refuses, so that streams and alarms go on while the history service is down."""
+    binding, max_bytes, max_messages = {
+        "events": (events_key("*"), 1024 * MIB, 2**20),
+        "reports": (REPORTS_KEY, 512 * MIB, 2**18),
+        "pictures": (PICTURES_KEY, 4096 * MIB, 2**18),
+    }[kind]
+    return Queue(
+        tenant=tenant,
+        name=f"history.{kind}.{_GENERATION}",
+        carries="results",
+        binding=binding,
+        lossless=False,
+        max_bytes=max_bytes,
+        max_messages=max_messages,
+    )
+
+
+def history_queues(tenant: str) -> list[Queue]:
+    return [history_queue(tenant, kind) for kind in HISTORY_KINDS]
 
 
 def temporary_queue(pattern: str, nonce: str, username: str | None = None) -> Queue:

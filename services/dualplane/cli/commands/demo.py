@@ -104,7 +104,7 @@ def _first_frame(source: str) -> tuple[SourceOptions, bytes]:
 async def _in_memory(folder: Path, plan: _DemoPlan) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
-    async with MemoryCluster(folder, workers=_WORKERS).running() as local:
+    async with MemoryCluster(folder, workers=_WORKERS, history=True).running() as local:
         await _run(local.client(), local.gateway(), plan)
 
 

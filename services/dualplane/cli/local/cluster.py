@@ -47,6 +47,7 @@ _INHERITED_SETTINGS = (
     "DUALPLANE_LOG_LEVEL",
     "DUALPLANE_LOG_FORMAT",
 )
+_HISTORY_DATABASE = "DUALPLANE_HISTORY_DATABASE"
 
 
 def threads_each(workers: int) -> int:
@@ -63,7 +64,7 @@ class LocalCluster:
     """The cluster of `dualplane up`: private brokers, and a child process for each service."""
 
     def __init__(self, folder: Path, *, port: int = 0, workers: int = 1, disposable: bool = False) -> None:
-        """Port 0 takes any that is free."""
+        """Port 0 takes any that is free. A `disposable` cluster keeps its history in its folder, whatever is set."""
         if importlib.util.find_spec("onnxruntime") is None:
             raise ModuleNotFoundError(name="onnxruntime")  # Now, and not after the brokers have started.
         if port and not port_is_free(port):
@@ -71,10 +72,12 @@ class LocalCluster:
         self.folder = folder.absolute()
         self.port = port or free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
+        self._history_port = free_port()
         self.given_token = given_admin_token()
         self.brokers = Brokers(self.folder / "brokers", disposable=disposable)
         self.services: dict[str, ChildProcess] = {}
         self._workers = workers
+        self._is_disposable = disposable
         self._environment: dict[str, str] = {}
         self._forks: ForkServer | None = None
         self._files_token = ""
@@ -127,8 +130,10 @@ class LocalCluster:
             variables["DUALPLANE_FILES_TOKEN"] = self._files_token
         if role in ("gateway", "ingest", "worker"):
             variables["DUALPLANE_AMQP_URL"] = self.brokers.amqp_url
-        if role == "outputs":
+        if role in ("history", "outputs"):
             variables["DUALPLANE_AMQP_URL"] = without_credentials(self.brokers.amqp_url)
+        if role == "history" and not self._is_disposable and _HISTORY_DATABASE in os.environ:
+            variables[_HISTORY_DATABASE] = os.environ[_HISTORY_DATABASE]
         if role == "gateway":
             variables["DUALPLANE_AMQP_ADMIN_URL"] = self.brokers.amqp_admin_url
             variables["DUALPLANE_ADMIN_TOKEN_FILE"] = str(admin_token_file(self.folder))
@@ -142,6 +147,9 @@ class LocalCluster:
             "DUALPLANE_NATS_STORE_DIR": str(self.brokers.unsynced_nats_store or ""),
             "DUALPLANE_FILES_URL": self.url,
             "DUALPLANE_PORT": str(self.port),
+            "DUALPLANE_HISTORY_URL": f"http://{LOOPBACK}:{self._history_port}",
+            "DUALPLANE_HISTORY_PORT": str(self._history_port),
+            "DUALPLANE_PUBLIC_URL": os.environ.get("DUALPLANE_PUBLIC_URL") or self.url,
             "DUALPLANE_METRICS_PORT": "0",
             "DUALPLANE_DIR": str(self.folder),
             "DUALPLANE_BROKERS_DIR": str(self.brokers.dir),
@@ -150,7 +158,9 @@ class LocalCluster:
 
     def _start_services(self) -> None:
         self._files_token = keep_tokens(self.folder, self.given_token).files
-        roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs")}
+        roles = {
+            role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs", "history")
+        }
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
             given = {"DUALPLANE_ADMIN_TOKEN": self.given_token} if self.given_token and role == "gateway" else {}

@@ -31,6 +31,7 @@ PRELOADED = (
     "uvicorn.protocols.websockets.websockets_sansio_impl",
     *(f"dualplane.{role}.service" for role in ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs")),
     "dualplane.worker.service",
+    "dualplane.history.service",  # Which leaves SQLAlchemy to its own process.
 )
 
 

@@ -28,8 +28,9 @@ from dualplane.runtime.service.settings import Settings
 class MemoryCluster:
     """Runs every service as a task, and is their `Planes`. For tests, and for a demo without brokers."""
 
-    def __init__(self, folder: Path, *, workers: int = 1) -> None:
-        port = free_port()
+    def __init__(self, folder: Path, *, workers: int = 1, history: bool = False) -> None:
+        """With `history` it also runs that service, on SQLite in the folder."""
+        port, history_port = free_port(), free_port()
         self.url = f"http://{LOOPBACK}:{port}"
         self.token = new_token()
         self.nats = MemoryNats()
@@ -46,6 +47,12 @@ class MemoryCluster:
             admin_token=SecretStr(self.token),
             files_token=SecretStr(new_token()),
             files_url=self.url,
+            public_url=self.url,
+            keep_history=history,
+            history_url=f"http://{LOOPBACK}:{history_port}",
+            history_host=LOOPBACK,
+            history_port=history_port,
+            history_database=None,
             threads=threads_each(workers),
         )
 
@@ -71,6 +78,8 @@ class MemoryCluster:
                 await self.start("worker", f"worker-{number}")
             for role in ("scheduler", "migrator", "predictor", "ingest", "gateway", "outputs"):
                 await self.start(role, role)
+            if self._settings.keep_history:
+                await self.start("history", "history")
             yield self
         finally:
             for name in reversed(list(self._running)):

@@ -1,52 +1,39 @@
 """What the outputs service needs done on RabbitMQ and in the store, and has no right to do itself."""
 
-import contextlib
 from dataclasses import dataclass
 
 from dualplane.gateway.outputs import OutputsClient
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.site_plan import Step, tenants, with_new_queue
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.runtime.control.keys import OUTPUTS_BROKER_USER, Keys
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.brokers import BROKER_FAILURES
-from dualplane.runtime.data.plane import Missing, Permission, Topology
+from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput, TenantRecord
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import selection_queue
 
-_PERMISSION = Permission(frozenset(["read_outputs"]))
 _ABANDONED_S = 20.0
 """No gateway that lives takes so long from storing a `RetiredOutput` to deleting the output."""
 
 
 @dataclass
 class OutputsController:
-    """Keeps the outputs service's login on RabbitMQ, and deletes the queues that it is done with."""
+    """Deletes the queues that the outputs service is done with."""
 
     writer: StateWriter
     store: Store
     topology: Topology
     queues: QueueManager
     client: OutputsClient
-    keys: Keys
 
     def __post_init__(self) -> None:
         self._records = self.store.records
-        self._has_set_password = False
-        self.writer.on_new_tenant.append(self._try_grant)
 
-    async def grant(self) -> None:
-        brokers = await self.topology.permissions(OUTPUTS_BROKER_USER)
-        if not self._has_set_password or not all(brokers):  # The key may be new, or a broker may lack the user.
-            await self.topology.add_user(OUTPUTS_BROKER_USER, self.keys.outputs_broker_password() or "")
-            self._has_set_password = True
-        for tenant in {*tenants(self._records), *map(tenant_of, self._records.of(RetiredOutput))}:
-            if any(each.get((OUTPUTS_BROKER_USER, tenant)) != _PERMISSION for each in brokers):
-                with contextlib.suppress(Missing):  # The broker lacks the tenant, until the next repair.
-                    await self.topology.permit(OUTPUTS_BROKER_USER, tenant, _PERMISSION, disconnect=False)
+    def tenants(self) -> set[str]:
+        """Those in which the outputs service may have something to read."""
+        return {*tenants(self._records), *map(tenant_of, self._records.of(RetiredOutput))}
 
     async def tidy(self) -> None:
         """Deletes the queues from before an edit once they are empty, and stores which queues were lost."""
@@ -100,7 +87,3 @@ class OutputsController:
             else:
                 left.append(selection)
         return output.model_copy(update={"earlier": tuple(left)})
-
-    async def _try_grant(self, _tenant: str) -> None:
-        with contextlib.suppress(*BROKER_FAILURES):  # The next round tries again, and reports it.
-            await self.grant()

@@ -35,6 +35,7 @@ async def repair_queues(writer: StateWriter, queues: QueueManager, topology: Top
             await queues.restore(tenant, [*reader_records(records, tenant), *own])
             with contextlib.suppress(Missing):  # Another gateway has just removed the tenant.
                 await queues.bindings.repair(tenant)
+        await queues.history.repair()
     await queues.caps.repair(brokers.nodes())  # At once, so that no restored queue lacks its cap.
     with contextlib.suppress(Missing):  # Another gateway has just removed a tenant.
         await topology.lift_ack_timeout(tenants(records))

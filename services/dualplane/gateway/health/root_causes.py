@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.gateway.health.services import NO_OUTPUT_IS_SENT
+from dualplane.gateway.health.services import NO_HISTORY_IS_STORED, NO_OUTPUT_IS_SENT
 from dualplane.schemas.api import causes as c
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.names import tenant_of
@@ -56,6 +56,7 @@ _FOR_EVERY_TENANT = {
     c.BROKER_ALARM: _NO_FRAMES,
 }
 _OUTPUTS_WAIT = "the cluster sends no events at the moment, and they wait"
+_HISTORY_WAITS = "the cluster stores no history at the moment, and what happens waits"
 _FOR_THOSE_HIT = "a part of the cluster is out of order, and these streams suffer from it"
 
 
@@ -79,6 +80,8 @@ def for_tenant(problems: Sequence[Problem], tenant: str, *, has_outputs: bool = 
         streams = [stream for stream in problem.streams if tenant_of(stream) == tenant]
         if has_outputs and problem.tenant is None and NO_OUTPUT_IS_SENT in problem.message:
             shown.append(_reworded(problem, tenant, "outputs", _OUTPUTS_WAIT, []))
+        if problem.tenant is None and NO_HISTORY_IS_STORED in problem.message:
+            shown.append(_reworded(problem, tenant, "history", _HISTORY_WAITS, []))
         if problem.tenant == tenant:
             shown.append(problem)
         elif problem.tenant is None and (streams or problem.cause in _FOR_EVERY_TENANT):

@@ -18,12 +18,14 @@ from dualplane.schemas.records.cluster import OutputRecord, ServiceRecord, Strea
 from dualplane.schemas.records.keys import Purpose, key_fix
 
 NO_OUTPUT_IS_SENT = "no event is sent to a webhook or to MQTT"
+NO_HISTORY_IS_STORED = "events, counts and uptime can be neither stored nor asked for"
 _WITHOUT_ANY = {
     "scheduler": "no stream can be placed",
     "migrator": "no stream can move",
     "worker": "no frame is answered",
     "ingest": "no source is read",
     "outputs": NO_OUTPUT_IS_SENT,
+    "history": NO_HISTORY_IS_STORED,
 }
 _ALWAYS_NEEDED = ("scheduler", "migrator")
 _NAMES_SHOWN = 4
@@ -64,6 +66,7 @@ def _missing_services(
         # One that was heard before we were cut off from NATS has a moment to come back.
         if not any(each.role == role for each in missing) and not membership.is_awaited(role):
             line = f"none is running, so {_WITHOUT_ANY[role]}; run `dualplane serve {role}`"
+            line += ", or do without by giving the gateways DUALPLANE_KEEP_HISTORY=false" if role == "history" else ""
             problem = Problem.of(role, line, cause=causes.SERVICE_DOWN)
             yield problem.model_copy(update={"streams": streams_lacking.get(role, [])})
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.policy.tenancy.history_budgets import history_caps
 from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, moves_needing_room, stored_room
 from dualplane.runtime.control.plane import Conflict
@@ -23,7 +24,8 @@ _UNEVEN = QueueLimit(0)
 class QueueCaps:
     """Sets the brokers' policies that bound each tenant's queues."""
 
-    def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
+    def __init__(self, store: Store, membership: Membership, topology: Topology, *, keep_history: bool = True) -> None:
+        self._keep_history = keep_history
         self._store = store
         self._membership = membership
         self._topology = topology
@@ -46,8 +48,9 @@ class QueueCaps:
             self._applied = {key: cap for key, cap in self._applied.items() if key[0] in known}
             if not self._membership.is_cut_off:  # Or we could take the room of a move that we do not know of.
                 await self._cap_large(limits)
+            history = history_caps(self._store.records) if self._keep_history else {}
             for tenant in known:
-                for group, cap in limits.permanent_caps(tenant).items():
+                for group, cap in (limits.permanent_caps(tenant) | history.get(tenant, {})).items():
                     await self._cap(tenant, group, cap)
 
     async def make_room_for_moves(self) -> None:

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 
 from dualplane.gateway.queues.bindings import Bindings, ReaderRecord, queue_of, reader_records, required_queue
 from dualplane.gateway.queues.caps import QueueCaps
+from dualplane.gateway.queues.history import HistoryQueues
 from dualplane.gateway.queues.retirement import copy_checkpoint, finish_queue
 from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, on_each
 from dualplane.runtime.data.plane import Missing, Topology
@@ -39,9 +41,12 @@ class QueueManager:
     A queue is declared before its record is written and deleted after, so that nobody is sent to one that is not there.
     """
 
-    def __init__(self, store: Store, membership: Membership, topology: Topology, data: DataPlanes) -> None:
+    def __init__(
+        self, store: Store, membership: Membership, topology: Topology, data: DataPlanes, *, keep_history: bool = True
+    ) -> None:
+        self.history = HistoryQueues(store, topology, data, is_kept=keep_history)
         self.bindings = Bindings(store, membership, topology)
-        self.caps = QueueCaps(store, membership, topology)
+        self.caps = QueueCaps(store, membership, topology, keep_history=keep_history)
         self._store = store
         self._topology = topology
         self._data = data
@@ -56,6 +61,10 @@ class QueueManager:
             await on_each(self._data, lambda plane: plane.ping(), ())
         if isinstance(new, TenantRecord):
             await self._topology.add_tenant(new.name)
+            if new.name in tenant_specs(self._store.records):
+                await self.restore(new.name, ())
+            else:
+                await self.history.add_tenant(new.name)
         if isinstance(old, OutputRecord) and not new:
             earlier = self._store.records.of(RetiredOutput).get(old.name)
             selections = (*(earlier.unused_by(old) if earlier else ()), *old.selections)
@@ -106,19 +115,22 @@ class QueueManager:
                 await self._topology.declare(queue)
             except Missing:
                 await self._topology.add_tenant(queue.tenant)
+                await self.restore(queue.tenant, ())
                 await self._topology.declare(queue)
 
     async def restore(self, tenant: str, records: Iterable[DesiredRecord]) -> None:
-        """Declares those of the records' queues that a broker has lost, in their order."""
+        """Declares what a broker has lost: the history's queues, and then those of the records, in their order."""
         queues = {queue: record for record in records if (queue := queue_of(record))}
+        wanted = [*self.history.of(tenant), *queues]
         try:
-            absent = set(await self._topology.missing_queues(tenant, list(queues)))
+            absent = set(await self._topology.missing_queues(tenant, wanted))
         except Missing:
             await self._topology.add_tenant(tenant)
-            absent = set(queues)
+            absent = set(wanted)
         if absent:  # Another gateway may have just deleted them, and nobody would know of one that came back.
             with contextlib.suppress(Unavailable):
                 await self._store.refresh()
+        await self.history.restore(tenant, absent)
         for queue, record in queues.items():
             if queue in absent and queue == queue_of(stored := self._store.records.of(type(record)).get(record.name)):
                 assert stored is not None

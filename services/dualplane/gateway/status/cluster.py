@@ -63,6 +63,7 @@ class Observations(NamedTuple):
     inactive: Mapping[str, Inactivity] = {}
     blocked: Set[str] = frozenset()
     """Streams whose frames the broker does not take."""
+    needs_history: bool = False
 
 
 def build_status(
@@ -84,6 +85,8 @@ def build_status(
     filling = list(subscription_problems(subscriptions, streams))
     held_back = {stream for problem in filling for stream in problem.streams}
     lacking = defaultdict[str, list[str]](list)
+    if seen.needs_history:
+        lacking["history"] = []
     for each in conditions:
         if each.lacks:
             lacking[each.lacks].append(each.status.name)

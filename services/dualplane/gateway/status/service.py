@@ -39,6 +39,8 @@ RequestKind = type[CheckupRequest | ExplainRequest]
 
 _EXPLAIN_TIMEOUT_S = 2.0
 _CLOCK_READINGS = 3
+_READERS = ("history", "outputs")
+"""Their logins cannot test a lane's throughput."""
 _CHECKUP_TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
 
 
@@ -122,7 +124,7 @@ class CheckupService:
             alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:
                 # One at a time, or they would share the broker's link. One service is measured for each host.
-                by_host = {each.host: at for at, each in enumerate(checks) if each.lanes and each.role != "outputs"}
+                by_host = {each.host: at for at, each in enumerate(checks) if each.lanes and each.role not in _READERS}
                 for number in by_host.values():
                     checks[number] = await self._check(members[number], "throughput")
         problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]

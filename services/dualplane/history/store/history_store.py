@@ -20,7 +20,7 @@ from dualplane.history.store.retention.trimming import TenantUsage
 from dualplane.history.store.rows import new_events
 from dualplane.history.store.tenants import ensure_tenant
 from dualplane.history.store.totals import Totals, find_totals
-from dualplane.history.store.uptime.queries import find_coverage, find_outcomes, find_uptime
+from dualplane.history.store.uptime.queries import find_coverage, find_latest_report, find_outcomes, find_uptime
 from dualplane.history.store.uptime.reports import add_camera_changes, add_reports
 from dualplane.history.store.uptime.streams import note_lifetimes
 from dualplane.history.store.writing import add_events
@@ -103,6 +103,11 @@ class HistoryStore:
     def outcomes(self, query: OutcomeQuery) -> Outcomes:
         with self.database.reading() as connection:
             return find_outcomes(connection, query, _zone_of(query))
+
+    def reported_until(self, tenant: str) -> float:
+        """The end of the tenant's latest report, or 0. With `*`, of any tenant's."""
+        with self.database.reading() as connection:
+            return find_latest_report(connection, tenant)
 
     def picture(self, tenant: str, picture_id: str) -> bytes | None:
         with self.database.reading() as connection:

@@ -40,7 +40,7 @@ _LARGE_PART = 1 / 8
 _MOST_LARGE = 128  # The broker's policy names each.
 _MOVE_MESSAGES, _MOVE_S = 2, 0.5
 """What waits in a live queue during a move: the messages that were handed back, and the frames that came meanwhile."""
-_INDEX_BYTES = 64
+INDEX_BYTES = 64
 """For each message on disk."""
 _MESSAGE_BYTES = KIB
 """What holding a message in memory takes, beside its body."""
@@ -73,9 +73,9 @@ class QueueBudget(NamedTuple):
         count, present = max(self.queues[group], 1), {group, *self.queues}
         each_bytes = math.inf if self.disk_bytes is None else self.disk_bytes / len(present) / count
         if group == "live":  # A broker may page these out, and a cluster keeps them on disk.
-            return QueueLimit(_bounded(min(each_bytes, self.memory_bytes * _LIVE_PART / count), *_CAP_BYTES))
-        messages = self.memory_bytes * _INDEX_PART / _INDEX_BYTES / len(present - {"live"}) / count
-        return QueueLimit(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
+            return QueueLimit(bounded(min(each_bytes, self.memory_bytes * _LIVE_PART / count), *_CAP_BYTES))
+        messages = self.memory_bytes * _INDEX_PART / INDEX_BYTES / len(present - {"live"}) / count
+        return QueueLimit(bounded(each_bytes, *_CAP_BYTES), bounded(messages, *_CAP_MESSAGES))
 
     def large_cap(
         self,
@@ -95,7 +95,7 @@ class QueueBudget(NamedTuple):
         chosen = list(granted)
 
         def each_bytes(count: int) -> int:
-            return _bounded(usual + spare / count, *_CAP_BYTES)
+            return bounded(usual + spare / count, *_CAP_BYTES)
 
         known = {name: min(need, each_bytes(1)) for name, need in needs.items() if need}
 
@@ -227,7 +227,7 @@ def _less(pool_bytes: float, explicit_bytes: int) -> float:
     return max(pool_bytes - explicit_bytes, pool_bytes * 3 / 4)
 
 
-def _bounded(amount: float, least: int, most: int) -> int:
+def bounded(amount: float, least: int, most: int) -> int:
     return _rounded(min(max(amount, least), most))
 
 

@@ -11,6 +11,7 @@ from typing import Self
 
 from dualplane.runtime.files.writing import make_folder, sync_path
 from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.keys import Purpose, key_setting
 
@@ -24,6 +25,8 @@ KEYS_BY_ROLE: dict[str, tuple[Purpose, ...]] = {
 OUTPUTS_BROKER_USER = "dualplane-outputs"
 HISTORY_BROKER_USER = "dualplane-history"
 _LEAST_CHARACTERS = 32
+_KEY_WAIT_S = 60.0
+"""For a gateway that starts beside a service to make its key."""
 
 
 class Keys:
@@ -90,6 +93,18 @@ class Keys:
             raise Unavailable(
                 f"cannot keep a key in {path} ({error.strerror}); mend that, or set {key_setting(purpose)}"
             ) from None
+
+
+async def broker_login(role: str, settings: Settings) -> tuple[str, str] | None:
+    """The login that gateways make for history or outputs, to read its own queues. None if the address has one."""
+    if "@" in settings.required("amqp_url"):
+        return None
+    keys, is_history = Keys.of(role, settings), role == "history"
+    find_password = keys.history_broker_password if is_history else keys.outputs_broker_password
+    await wait_until(lambda: bool(find_password()), _KEY_WAIT_S)
+    if password := find_password():
+        return HISTORY_BROKER_USER if is_history else OUTPUTS_BROKER_USER, password
+    raise InvalidInput(f"this service needs the gateway's DUALPLANE_{role.upper()}_KEY, or its file keys/{role} in DIR")
 
 
 def _create_private(path: Path, text: str) -> None:

@@ -127,6 +127,9 @@ class MultiBrokerTopology:
     async def contents(self, queue: Queue) -> list[QueueContents]:
         return await self._collect(lambda each: each.contents(queue))
 
+    async def has_shed(self, queue: Queue) -> bool:
+        return any((await on_each(self._up, lambda each: each.has_shed(queue))).values())
+
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())
 

@@ -18,7 +18,7 @@ from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 PREFETCH = 32
 """The same for every consumer of frames, or a quorum queue would return a dead owner's out of order."""
 
-Right = Literal["produce", "subscribe", "read_outputs"]
+Right = Literal["produce", "subscribe", "read_outputs", "read_history"]
 
 
 class Locked(Refused):
@@ -202,6 +202,9 @@ class Topology(Protocol):
 
     async def contents(self, queue: Queue) -> list[QueueContents]:
         """What the queue holds, on each broker that answers."""
+
+    async def has_shed(self, queue: Queue) -> bool:
+        """Whether any broker has lately shed a message from a queue that `notes_shedding`."""
 
     async def delete(self, queue: Queue) -> None: ...
 

@@ -19,7 +19,7 @@ _AMPLE_BYTES = 4096 * MIB
 
 _PERIOD_S = 1.0
 _AMPLE_PERIOD_S = 6.0
-_ROLES_WITH_FILES = ("gateway", "ingest", "outputs", "predictor", "worker")
+_ROLES_WITH_FILES = ("gateway", "history", "ingest", "outputs", "predictor", "worker")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 

@@ -25,11 +25,12 @@ from dualplane.runtime.data.plane import (
     QueueDepth,
     Sender,
 )
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import Alarm, LaneReport
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
-from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
+from dualplane.schemas.wire.queues import LOSS_SHOWN_S, Queue, QueueGroup, QueueLimit
 
 
 class StoredMessage(NamedTuple):
@@ -59,6 +60,7 @@ class MemoryQueue:
     """Those that lead results to it."""
     ready: deque[StoredMessage] = field(default_factory=deque)
     ready_bytes: int = 0
+    shed_s: float | None = None
     checkpoint: bytes | None = None
     feedback: bytes | None = None
     consumers: dict["MemoryLease", _Consumer] = field(default_factory=dict)
@@ -85,6 +87,8 @@ class MemoryQueue:
     def shed(self) -> None:
         while self.ready and not self.spec.lossless and self._over_limit():
             self._pop()
+            if self.spec.notes_shedding:
+                self.shed_s = now_s()
 
     def attach(self, holder: "MemoryLease", receive: Callable[[Delivered], None]) -> None:
         self.consumers[holder] = _Consumer(receive, prefetch=0)
@@ -215,6 +219,10 @@ class MemoryBroker:
         found = self.find(queue)
         unacknowledged = sum(len(consumer.unacked) for consumer in found.consumers.values())
         return [QueueContents(len(found.ready), found.ready_bytes, found.max_bytes, found.is_locked, unacknowledged)]
+
+    async def has_shed(self, queue: Queue) -> bool:
+        shed_s = self.find(queue).shed_s
+        return shed_s is not None and now_s() - shed_s < LOSS_SHOWN_S
 
     async def delete(self, queue: Queue) -> None:
         if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):

@@ -98,6 +98,9 @@ class Service(Actor[MailboxMessage]):
         host = self.control.server_host
         return Findings(management=await nic_towards(host) if host else None)
 
+    async def prepare_metrics(self) -> None:
+        """Fetches what `metrics` needs and cannot wait for."""
+
     def metrics(self) -> Iterator[Metric]:
         yield counter("malformed_messages", "Messages that could not be read, and were dropped.", self.malformed)
         yield counter("mailbox_overflows", "Messages dropped because the mailbox was full.", self.overflowed)

@@ -37,7 +37,7 @@ class MonitoringEndpoints(Collector):
         yield from self._service.metrics()
 
     async def _metrics(self, _: Request) -> Response:
-        await self._check()
+        await asyncio.gather(self._check(), self._service.prepare_metrics())
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _live(self, _: Request) -> Response:

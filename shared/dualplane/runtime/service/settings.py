@@ -38,7 +38,7 @@ class Settings(BaseSettings):
     nats_store_dir: Path | None = None
     """The `store_dir` of a NATS 2.9 on this machine, which is then synced after each write."""
     amqp_url: SecretStr | None = None
-    """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas. The outputs service needs no login in it."""
+    """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas. History and outputs need no login in it."""
     lanes: str | None = None
     """This box's own ways to RabbitMQ, instead of those in `amqp_url`: `amqp://HOST:PORT?via=eth1&connections=4`."""
     dir: Path = Path(".dualplane")
@@ -71,9 +71,9 @@ class Settings(BaseSettings):
     brokers_dir: Path | None = None
     """Gateway: has the folders `nats` and `rabbitmq`, on the brokers' disks. It only measures their free space."""
     tls_cert: Path | None = None
-    """Gateway: serve HTTPS with this PEM certificate."""
+    """Gateway and history: serve HTTPS with this PEM certificate."""
     tls_key: Path | None = None
-    """Gateway: the certificate's key."""
+    """Gateway and history: the certificate's key."""
 
     files_token: SecretStr | None = None
     """Gateway, worker, ingest and runner: the token for model files, jobs' videos and their logs, and nothing else."""
@@ -87,6 +87,8 @@ class Settings(BaseSettings):
     """Gateway and runner: the same for jobs' variables."""
     history_key: SecretStr | None = None
     """Gateway, history and outputs: lets them ask the history, and signs the links to pictures. By default as above."""
+    keep_history: bool = True
+    """Gateway: with `false` nothing waits for a history service, and none is missed. What waits already is deleted."""
     history_url: str = f"http://127.0.0.1:{_HISTORY_PORT}"
     """Gateway and outputs: the history service's address on the data network."""
     public_url: str | None = None

@@ -34,18 +34,24 @@ def test_each_service_gets_only_the_credentials_that_it_needs_and_the_fork_serve
 
     monkeypatch.setenv("DUALPLANE_TOKEN", "exported")
     monkeypatch.setenv("DUALPLANE_CAMERAS_KEY", "exported")
+    monkeypatch.setenv("DUALPLANE_HISTORY_DATABASE", "exported")
     monkeypatch.setattr(ChildProcess, "start", note)
     monkeypatch.setattr(Brokers, "start", lambda _: None)
     monkeypatch.setattr(cluster.LocalCluster, "_wait_for_heartbeats", AsyncMock())
     with cluster.LocalCluster(tmp_path).running(restart=False):
         pass
     held = {
-        service: {name.removeprefix("DUALPLANE_") for name in own if re.match("DUALPLANE_.*(TOKEN|AMQP|KEY)", name)}
+        service: {
+            name.removeprefix("DUALPLANE_") for name in own if re.match("DUALPLANE_.*(TOKEN|AMQP|KEY|DATABASE)", name)
+        }
         for service, own in given.items()
     }
     assert held.pop("fork-server", set()) == held["scheduler"] == held["migrator"] == held["predictor"] == set()
     assert held["outputs"] == {"AMQP_URL"}
-    assert "@" not in given["outputs"]["DUALPLANE_AMQP_URL"]
+    assert held["history"] == {"AMQP_URL", "HISTORY_DATABASE"}
+    assert "HISTORY_DATABASE" not in held["gateway"]
+    assert "@" not in given["outputs"]["DUALPLANE_AMQP_URL"] + given["history"]["DUALPLANE_AMQP_URL"]
+    assert given["outputs"]["DUALPLANE_PUBLIC_URL"] == given["outputs"]["DUALPLANE_FILES_URL"]
     assert held["worker-1"] == held["ingest"] - {"CAMERAS_KEY"} == {"AMQP_URL", "FILES_TOKEN"}
     for service in held:
         assert given[service]["DUALPLANE_NATS_URL"].startswith(f"nats://dualplane-{service.partition('-')[0]}:")

@@ -85,7 +85,7 @@ def test_the_gateway_makes_private_keys_once_and_each_reader_takes_only_its_own(
     settings = Settings(dir=tmp_path / "state", jobs_key="j" * 32)
     Keys.of("gateway", settings).make_missing()
     files = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "state/keys").iterdir()}
-    assert files == {"cameras": 0o600, "outputs": 0o600}
+    assert files == {"cameras": 0o600, "outputs": 0o600, "history": 0o600}
     sealed = [seal(each, Keys.of("gateway", settings)) for each in (camera(), output(), job(A="1"))]
     (tmp_path / "state/keys/outputs").write_bytes(b"\xff")
     Keys.of("gateway", settings).make_missing()

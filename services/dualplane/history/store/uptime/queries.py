@@ -38,6 +38,13 @@ def find_coverage(connection: Connection, pattern: str, since: float, until: flo
     return {name: past.coverage(asked, now) for name, past, asked in _pasts(connection, pattern, Period(since, until))}
 
 
+def find_latest_report(connection: Connection, tenant: str) -> float:
+    held = select(conditions.c.until).where(conditions.c.stream_id == streams.c.id, conditions.c.condition == "held")
+    latest = held.order_by(conditions.c.until.desc()).limit(1).scalar_subquery()
+    query = select(func.max(latest)).select_from(streams).where(stream_matches(streams.c.name, f"{tenant}/*"))
+    return float(connection.scalar(query.where(OF_A_PRESENT_TENANT)) or 0.0)
+
+
 def find_uptime(connection: Connection, query: HistoryQuery, zone: tzinfo, now: float) -> Uptime:
     found, rows = [], 0
     for name, past, asked in _pasts(connection, query.streams, Period(query.since, query.until)):

@@ -14,7 +14,7 @@ from pamqp.commands import Basic
 from pamqp.common import FieldTable
 
 from dualplane.runtime.data.plane import Permission, Right
-from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Queue, QueueGroup
+from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, HISTORY_GROUPS, LOSS_SHOWN_S, Queue, QueueGroup
 
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
@@ -32,6 +32,7 @@ GROUP_PATTERNS: dict[QueueGroup, str] = {
     "live": r"^frames\..*\.live\.[0-9]+$",
     "lossless": r"^frames\..*\.lossless\.[0-9]+$",
     "subscriptions": r"^subscription\..*\.[0-9]+$",
+    **{group: rf"^{re.escape(group)}\.[0-9]+$" for group in HISTORY_GROUPS},
 }
 
 # Not an operator policy, which cannot have this key. A queue follows one ordinary policy, and a user's own goes first.
@@ -46,7 +47,7 @@ TIMEOUT_POLICY_SINCE = (3, 12)
 
 _VHOST_PREFIX = "dualplane."
 
-_REPLICATED_CHECKPOINT: FieldTable = AUXILIARY_ARGUMENTS | {"x-queue-type": "quorum"}
+_REPLICATED_AUXILIARY: FieldTable = AUXILIARY_ARGUMENTS | {"x-queue-type": "quorum"}
 
 # aiormq matches a returned message by its id, and would otherwise draw a random one for each.
 _message_ids = itertools.count()
@@ -57,7 +58,14 @@ MATCH_NOTHING_WHILE_DISCONNECTING = "^()$"
 
 _NOT_A_JOB = r"(?!_job_[0-9a-f]{12}:)"
 _OWNED = re.compile(r"subscription\\\.\(([\w:|-]+)\)")
-_ROLES: tuple[tuple[Right, ...], ...] = ((), ("produce",), ("subscribe",), ("produce", "subscribe"), ("read_outputs",))
+_ROLES: tuple[tuple[Right, ...], ...] = (
+    (),
+    ("produce",),
+    ("subscribe",),
+    ("produce", "subscribe"),
+    ("read_outputs",),
+    ("read_history",),
+)
 
 
 def vhost(tenant: str) -> str:
@@ -103,6 +111,11 @@ def checkpoints(queue: Queue) -> str:
     return f"{queue.name}.notes"
 
 
+def last_shed(queue: Queue) -> str:
+    """The broker sheds without a word, so it is told to put what it sheds here. The last stays until it expires."""
+    return f"{queue.name}.shed"
+
+
 def locks(queue: Queue) -> list[str]:
     if queue.carries == "frames":
         return [consumer_lock(queue), producer_lock(queue)]
@@ -116,8 +129,15 @@ def copies(lock: str) -> list[str]:
 
 
 def auxiliary_queues(queue: Queue) -> list[str]:
-    """The locks and the checkpoint's queue, as a single node has them. Each holds one message at most."""
-    return [*locks(queue), checkpoints(queue)] if queue.carries == "frames" else locks(queue)
+    """The locks and the other queues beside it, as a single node has them. Each holds one message at most."""
+    return [*locks(queue), *_beside(queue)]
+
+
+def _beside(queue: Queue) -> dict[str, FieldTable]:
+    """The auxiliary queues that are not locks, with their further arguments."""
+    if queue.notes_shedding:
+        return {last_shed(queue): {"x-message-ttl": LOSS_SHOWN_S * 1000}}
+    return {checkpoints(queue): {}} if queue.carries == "frames" else {}
 
 
 def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
@@ -130,6 +150,8 @@ def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
     if quorum:
         # RabbitMQ 4 drops a message after 20 deliveries, and 3.10 needs some limit to requeue at the head.
         table["x-delivery-limit"] = 1_000_000
+    if queue.notes_shedding:
+        table |= {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": last_shed(queue)}
     if queue.max_messages:
         table["x-max-length"] = queue.max_messages
     if queue.expires_s:
@@ -161,10 +183,10 @@ def missing_parts(queue: Queue, queue_nodes: Mapping[str, str], nodes: Mapping[s
     replicated = _is_replicated(queue, queue_nodes, nodes)
     parts = [BrokerQueue(queue.name, arguments(queue, replicated=replicated))]
     if not replicated:
-        parts += [BrokerQueue(name, AUXILIARY_ARGUMENTS) for name in auxiliary_queues(queue)]
+        parts += [BrokerQueue(name, AUXILIARY_ARGUMENTS) for name in locks(queue)]
+        parts += [BrokerQueue(name, AUXILIARY_ARGUMENTS | more) for name, more in _beside(queue).items()]
     else:
-        if queue.carries == "frames":
-            parts.append(BrokerQueue(checkpoints(queue), _REPLICATED_CHECKPOINT))
+        parts += [BrokerQueue(name, _REPLICATED_AUXILIARY | more) for name, more in _beside(queue).items()]
         for lock in locks(queue):
             parts += _missing_copies(lock, queue_nodes, nodes)
     return [part for part in parts if part.name not in queue_nodes]
@@ -213,6 +235,8 @@ def permission_patterns(username: str, permission: Permission) -> dict[str, str]
             read.append(rf"subscription\.({'|'.join(sorted(permission.subscriptions))})\..*")
     if "read_outputs" in permission.rights:
         read.append(r"(backlog|output)\..*")
+    if "read_history" in permission.rights:
+        read.append(r"history\..*")
     return {"configure": MATCH_NOTHING, "write": f"^({'|'.join(write)})$", "read": f"^({'|'.join(read)})$"}
 
 

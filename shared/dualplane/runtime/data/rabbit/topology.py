@@ -116,6 +116,10 @@ class RabbitTopology:
                 statistics = await self._api.call("GET", *path, statistics=True)
         return [contents_of(queue, depth, statistics)]
 
+    async def has_shed(self, queue: Queue) -> bool:
+        async with self._pool.query_channel(queue.tenant) as channel:
+            return bool((await channel.queue_declare(layout.last_shed(queue), passive=True)).message_count)
+
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
         with contextlib.suppress(plane.Missing):
