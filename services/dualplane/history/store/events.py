@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, FromClause, Row, Select, or_, select, true
 
 from dualplane.history.store.pictures import stored_pictures
-from dualplane.history.store.sql import chunks, storable, stream_matches
+from dualplane.history.store.sql import rows_with, storable, stream_matches
 from dualplane.history.store.tables import events, series, tenants
 from dualplane.schemas.api.history import EventPage, EventQuery, StoredEvent
 from dualplane.schemas.errors import InvalidInput
@@ -134,11 +134,7 @@ def _load(connection: Connection, numbers: list[int], zone: tzinfo) -> list[Stor
         events, series, series.c.id == events.c.series_id
     )
     query = query.join(tenants, tenants.c.id == events.c.tenant_id)
-    found = {
-        row.number: row
-        for some in chunks(numbers)
-        for row in connection.execute(query.where(events.c.number.in_(some)))
-    }
+    found = {row.number: row for row in rows_with(connection, query, events.c.number, numbers)}
     rows = [(found[number], json.loads(found[number].details)) for number in numbers]
     # A later event's picture may be on its way, since it comes through another queue.
     doubtful = [

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, insert, select
 
 from dualplane.history.store.sizes import picture_bytes
-from dualplane.history.store.sql import chunks, storable
+from dualplane.history.store.sql import rows_with, storable
 from dualplane.history.store.tables import pictures, tenants
 from dualplane.history.store.tenants import add_to_tenant
 from dualplane.schemas.wire.history import EventPicture
@@ -28,11 +28,7 @@ def add_pictures(connection: Connection, tenant_id: int, given: Sequence[EventPi
 def stored_pictures(connection: Connection, ids: Sequence[str]) -> set[tuple[int, str]]:
     """Those that are there, each with its tenant's id."""
     query = select(pictures.c.tenant_id, pictures.c.id)
-    return {
-        (row.tenant_id, row.id)
-        for some in chunks(ids)
-        for row in connection.execute(query.where(pictures.c.id.in_(some)))
-    }
+    return {(row.tenant_id, row.id) for row in rows_with(connection, query, pictures.c.id, ids)}
 
 
 def find_picture(connection: Connection, tenant: str, picture_id: str) -> bytes | None:

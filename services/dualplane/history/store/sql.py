@@ -4,7 +4,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, Integer, Table, Text, and_, case
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Integer,
+    Row,
+    Select,
+    Table,
+    Text,
+    and_,
+    any_,
+    bindparam,
+    case,
+    column,
+    func,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from dualplane.schemas.names import INTERNAL_PREFIX, is_internal, name_of, tenant_of
@@ -20,6 +37,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _MAX_PARAMETERS = 900
 
 Item = TypeVar("Item")
+Rows = Sequence[Mapping[str, Any]]
 
 
 def storable(text: str) -> str:
@@ -32,47 +50,70 @@ def chunks(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
     return (items[start : start + _MAX_PARAMETERS] for start in range(0, len(items), _MAX_PARAMETERS))
 
 
+def rows_with(
+    connection: Connection, query: Select[*tuple[Any, ...]], key: ColumnElement[Item], values: Sequence[Item]
+) -> list[Row[*tuple[Any, ...]]]:
+    """Those of the query whose key is one of the values, of which there may be any number."""
+    if connection.dialect.name == "sqlite":
+        return [row for some in chunks(values) for row in connection.execute(query.where(key.in_(some)))]
+    array = bindparam(None, list(values), postgresql.ARRAY(key.type))
+    return list(connection.execute(query.where(key == any_(array)))) if values else []
+
+
+def insert_rows(connection: Connection, table: Table, rows: Rows) -> None:
+    """In their order. All have the same keys, and only values that JSON has."""
+    if rows:
+        connection.execute(*_insert(connection, table, rows))
+
+
 def upsert(
-    connection: Connection,
-    table: Table,
-    rows: Sequence[Mapping[str, Any]],
-    merge: Callable[[Any], Mapping[str, Any]] | None = None,
+    connection: Connection, table: Table, rows: Rows, merge: Callable[[Any], Mapping[str, Any]] | None = None
 ) -> None:
-    """Inserts the rows. One whose primary key is there already is skipped, or else merged.
+    """Inserts the rows, whose primary keys must differ. One whose key is there already is skipped, or else merged.
 
     `merge` is given the columns of the new row, and returns what to set: `lambda new: {"n": table.c.n + new.n}`.
     """
     if not rows:
         return
-    insert = postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
+    insert, values = _insert(connection, table, rows)
     if merge is None:
-        connection.execute(insert.on_conflict_do_nothing(), rows)
+        connection.execute(insert.on_conflict_do_nothing(), values)
     else:
         key = list(table.primary_key)
-        connection.execute(insert.on_conflict_do_update(index_elements=key, set_=merge(insert.excluded)), rows)
+        connection.execute(insert.on_conflict_do_update(index_elements=key, set_=merge(insert.excluded)), values)
+
+
+def _insert(connection: Connection, table: Table, rows: Rows) -> tuple[postgresql.Insert | sqlite.Insert, Any]:
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table), rows
+    # The driver takes longer over each row, and over each item of an array, than the server takes to store it.
+    names = list(rows[0])
+    records = func.json_to_recordset(bindparam("rows", type_=JSON))
+    given = records.table_valued(*(column(name, table.c[name].type) for name in names)).render_derived(with_types=True)
+    return postgresql.insert(table).from_select(names, select(given)), {"rows": rows}
 
 
 def greater(first: ColumnElement[Item], second: ColumnElement[Item]) -> ColumnElement[Item]:
     return case((second > first, second), else_=first)
 
 
-def stream_matches(column: ColumnElement[str], pattern: str) -> ColumnElement[bool]:
+def stream_matches(stream: ColumnElement[str], pattern: str) -> ColumnElement[bool]:
     """As `names.matches`, for a column of `TENANT/NAME`. With a tenant in the pattern it can use an index."""
     pattern = storable(pattern)
     if "*" not in pattern:
-        return column == pattern
+        return stream == pattern
     tenant, name = tenant_of(pattern), name_of(pattern)
-    conditions: list[ColumnElement[bool]] = [column.like(f"{_like(tenant)}/{_like(name)}", escape="!")]
+    conditions: list[ColumnElement[bool]] = [stream.like(f"{_like(tenant)}/{_like(name)}", escape="!")]
     if not is_internal(pattern):
-        conditions.append(column.not_like(f"%/{INTERNAL_PREFIX}%"))
+        conditions.append(stream.not_like(f"%/{INTERNAL_PREFIX}%"))
     if tenant != "*":
-        conditions.append(of_tenant(column, tenant))
+        conditions.append(of_tenant(stream, tenant))
     return and_(*conditions)
 
 
-def of_tenant(column: ColumnElement[str], tenant: str) -> ColumnElement[bool]:
+def of_tenant(stream: ColumnElement[str], tenant: str) -> ColumnElement[bool]:
     """For a column of `TENANT/NAME` whose type is `NAME`. Jobs' streams match too."""
-    return and_(column >= f"{tenant}/", column < f"{tenant}0")  # "0" follows "/".
+    return and_(stream >= f"{tenant}/", stream < f"{tenant}0")  # "0" follows "/".
 
 
 def _like(text: str) -> str:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, case, func, insert, select
+from sqlalchemy import Connection, case, func, select
 
 from dualplane.history.store import tables
 from dualplane.history.store.rows import ZONE, NewEvent, Occupancy, Region, added_counts, hashed_id, occupancy_after
 from dualplane.history.store.sizes import COUNT_BYTES, event_bytes
-from dualplane.history.store.sql import chunks, greater, upsert
+from dualplane.history.store.sql import greater, insert_rows, rows_with, upsert
 from dualplane.history.store.tenants import add_to_tenant
 
 
@@ -31,8 +31,7 @@ def _known_ids(connection: Connection, tenant_id: int, ids: list[str]) -> set[st
     return {
         row.id
         for table in (tables.events, tables.trimmed_events)
-        for some in chunks(ids)
-        for row in connection.execute(select(table.c.id, table.c.tenant_id).where(table.c.id.in_(some)))
+        for row in rows_with(connection, select(table.c.id, table.c.tenant_id), table.c.id, ids)
         if row.tenant_id == tenant_id
     }
 
@@ -52,7 +51,7 @@ def _insert_events(connection: Connection, tenant_id: int, events: list[NewEvent
         | common
         for each in events
     ]
-    connection.execute(insert(tables.events), rows)
+    insert_rows(connection, tables.events, rows)
 
 
 def _update_regions(connection: Connection, tenant_id: int, events: list[NewEvent]) -> dict[Region, int]:
@@ -63,8 +62,7 @@ def _update_regions(connection: Connection, tenant_id: int, events: list[NewEven
     query = select(regions.c.id, *(regions.c[field] for field in Occupancy._fields))
     before = {
         region_id: Occupancy(*fields)
-        for some in chunks(list(ids.values()))
-        for region_id, *fields in connection.execute(query.where(regions.c.id.in_(some)))
+        for region_id, *fields in rows_with(connection, query, regions.c.id, list(ids.values()))
     }
     after = {region: before.get(region_id, Occupancy()) for region, region_id in ids.items()}
     for region, event in placed:

@@ -6,6 +6,7 @@ import pytest
 
 from dualplane.history.store.counts.periods import edges
 from dualplane.history.store.counts.query import find_counts
+from dualplane.history.store.uptime.periods import Period
 from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import CountQuery
 from dualplane.schemas.errors import InvalidInput, TooLarge
@@ -27,7 +28,9 @@ def counts(store, hours=(0, 3), now_s=DAY, down=None, **fields):
     period = {"since": MIDNIGHT + hours[0] * HOUR, "until": MIDNIGHT + hours[1] * HOUR}
     query = CountQuery(**{"streams": "acme/*", **period, **fields})
     periods = {
-        name: Coverage([(0, math.inf)], [(MIDNIGHT + a, MIDNIGHT + b) for a, b in (down or {}).get(name, ())])
+        name: Coverage(
+            [Period(0, math.inf)], [Period(MIDNIGHT + a, MIDNIGHT + b) for a, b in (down or {}).get(name, ())]
+        )
         for name in (DOOR, YARD)
     }
     with store.database.reading() as connection:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualplane.history.store.counts.occupancy import ZoneRows, levels_of, occupancy_between
-from dualplane.history.store.counts.periods import Numbers, Period, both, joined, seconds_between, without
+from dualplane.history.store.counts.periods import Numbers, seconds_between
 from dualplane.history.store.rows import LINE
 from dualplane.history.store.tables import QUARTER_S
+from dualplane.history.store.uptime.periods import Period, union, within, without
+from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import CountRow
 
 
@@ -30,10 +32,9 @@ class Watch(NamedTuple):
     down: list[Period]
 
 
-def watch_of(on: Sequence[Period], existed: Sequence[Period], down: Sequence[Period]) -> Watch:
-    """`on` is of the zone or line, and the others are of its stream."""
-    on, down = both(joined(on), joined(existed)), joined(down)
-    return Watch(without(on, down), both(on, down))
+def watch_of(on: Sequence[Period], stream: Coverage) -> Watch:
+    on = [part for period in union(on) for part in within(stream.existed, period)]
+    return Watch(without(on, stream.down), [part for period in on for part in within(stream.down, period)])
 
 
 @dataclass(frozen=True)

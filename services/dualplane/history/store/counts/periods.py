@@ -1,7 +1,7 @@
-"""The hours and days of a time zone, and arithmetic on periods of Unix time. Pure."""
+"""The hours and days of a time zone, and how much of each lies in some periods. Pure."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import tzinfo
 from typing import Literal
 
@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualplane.history.store.tables import QUARTER_S
+from dualplane.history.store.uptime.periods import Period
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.local_times import local_time
 
-Period = tuple[float, float]
-"""Without its end. In a list they are in order, and do not overlap."""
 Numbers = NDArray[np.float64]
 
 _LEAST_QUARTERS = {"hour": 1, "day": 20 * 4}
@@ -47,32 +46,6 @@ def edges(since: float, until: float, by: Literal["hour", "day"], zone: tzinfo) 
             quarter += 1
         found.append(quarter)
     return [float(each * QUARTER_S) for each in found]
-
-
-def joined(periods: Iterable[Period]) -> list[Period]:
-    """From periods in any order, which may overlap."""
-    found: list[Period] = []
-    for start, end in sorted(periods):
-        if found and start <= found[-1][1]:
-            found[-1] = found[-1][0], max(found[-1][1], end)
-        elif start < end:
-            found.append((start, end))
-    return found
-
-
-def both(first: Sequence[Period], second: Sequence[Period]) -> list[Period]:
-    """The time that is in each."""
-    found, m, n = [], 0, 0
-    while m < len(first) and n < len(second):
-        if (start := max(first[m][0], second[n][0])) < (end := min(first[m][1], second[n][1])):
-            found.append((start, end))
-        m, n = (m + 1, n) if first[m][1] <= second[n][1] else (m, n + 1)
-    return found
-
-
-def without(first: Sequence[Period], second: Sequence[Period]) -> list[Period]:
-    starts, ends = [-math.inf, *(end for _, end in second)], [*(start for start, _ in second), math.inf]
-    return both(first, list(zip(starts, ends, strict=True)))
 
 
 def seconds_between(times: Numbers, periods: Sequence[Period]) -> Numbers:

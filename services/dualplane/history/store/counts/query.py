@@ -11,11 +11,12 @@ from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, case,
 
 from dualplane.history.store.counts.figures import Figures, LineRows, count_rows, line_figures, watch_of, zone_figures
 from dualplane.history.store.counts.occupancy import ZoneRows
-from dualplane.history.store.counts.periods import Numbers, Period, edges
+from dualplane.history.store.counts.periods import Numbers, edges
 from dualplane.history.store.counts.regions import Span
 from dualplane.history.store.rows import LINE, ZONE, Region
 from dualplane.history.store.sql import storable, stream_matches
 from dualplane.history.store.tables import QUARTER_S, counts, region_spans, regions, tenants
+from dualplane.history.store.uptime.periods import Period
 from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import MAX_ROWS, CountQuery, Counts, ZoneOccupancy
 from dualplane.schemas.errors import TooLarge
@@ -80,7 +81,7 @@ def find_counts(
     for region, each in found.items():
         start = max(since, kept_since.get(tenant_of(region.stream), 0.0))
         columns = _columns(connection, statements[region.kind], each.id)
-        watch = watch_of(each.on_between(start, until), *periods.get(region.stream, Coverage([], [])))
+        watch = watch_of(each.on_between(start, until), periods.get(region.stream, Coverage([], [])))
         if region.kind == ZONE:
             figures = zone_figures(times, ZoneRows(*columns), watch, now)
         else:

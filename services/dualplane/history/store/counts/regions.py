@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
-from dualplane.history.store.counts.periods import Period
 from dualplane.history.store.rows import LINE, ZONE, Occupancy, Region, hashed_id
 from dualplane.history.store.sql import chunks, upsert
 from dualplane.history.store.tables import region_spans, regions
 from dualplane.history.store.tenants import ensure_tenant
+from dualplane.history.store.uptime.periods import Period
 from dualplane.schemas.local_times import time_zone
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.site.schedules import on_periods
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     def on_between(self, since: float, until: float) -> list[Period]:
         since, until = max(since, self.since), until if self.until is None else min(until, self.until)
         schedule = tuple(json.loads(self.schedule)) if self.schedule else None
-        return on_periods(schedule, since, until, time_zone(self.timezone or "UTC"))
+        return [Period(*each) for each in on_periods(schedule, since, until, time_zone(self.timezone or "UTC"))]
 
 
 def note_regions(

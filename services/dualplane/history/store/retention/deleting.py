@@ -7,10 +7,10 @@ whether it stopped short of that.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, Table, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Select, Table, bindparam, delete, func, select, update
 
 from dualplane.history.store.sizes import COUNT_BYTES, event_bytes, picture_bytes
-from dualplane.history.store.sql import greater
+from dualplane.history.store.sql import greater, insert_rows
 from dualplane.history.store.tables import QUARTER_S, counts, events, pictures, tenants, trimmed_events
 from dualplane.history.store.tenants import add_to_tenant
 from dualplane.schemas.limits import MIB
@@ -27,7 +27,7 @@ class _Oldest(NamedTuple):
 
 def trim_pictures(connection: Connection, tenant_id: int, before: float, excess_bytes: int) -> bool:
     query = select(pictures.c.number, pictures.c.stored_at, func.length(pictures.c.image).label("length"))
-    query = query.where(pictures.c.tenant_id == tenant_id).order_by(pictures.c.number)
+    query = _in_order_of_storing(query, pictures, tenant_id)
     oldest = _oldest(connection, query, lambda row: picture_bytes(row.length), before, excess_bytes)
     if oldest.rows:
         _delete_numbered(connection, pictures, tenant_id, oldest.rows)
@@ -39,7 +39,7 @@ def trim_pictures(connection: Connection, tenant_id: int, before: float, excess_
 def trim_events(connection: Connection, tenant_id: int, before: float, excess_bytes: int, kept_ids: int) -> bool:
     """The ids of the last `kept_ids` that were trimmed stay."""
     query = select(events.c.number, events.c.id, events.c.stored_at, func.length(events.c.details).label("length"))
-    query = query.where(events.c.tenant_id == tenant_id).order_by(events.c.number)
+    query = _in_order_of_storing(query, events, tenant_id)
     oldest = _oldest(connection, query, lambda row: event_bytes(len(row.id) + row.length), before, excess_bytes)
     ours, position = trimmed_events.c.tenant_id == tenant_id, trimmed_events.c.position
     last = connection.scalar(select(func.max(position)).where(ours)) or 0
@@ -47,7 +47,7 @@ def trim_events(connection: Connection, tenant_id: int, before: float, excess_by
     if oldest.rows:
         _delete_numbered(connection, events, tenant_id, oldest.rows)
         ids = [{"tenant_id": tenant_id, "position": n, "id": row.id} for n, row in enumerate(oldest.rows, last + 1)]
-        connection.execute(insert(trimmed_events), ids)
+        insert_rows(connection, trimmed_events, ids)
     surplus = max(remembered + len(oldest.rows) - kept_ids, 0)
     if forgotten := min(surplus, _ROWS_A_STEP):
         connection.execute(delete(trimmed_events).where(ours, position <= last - remembered + forgotten))
@@ -71,6 +71,11 @@ def trim_counts(connection: Connection, tenant_id: int, before: float, excess_by
         last = max(min(row.quarter, row.stored_at // QUARTER_S) for row in oldest.rows)
         _advance(connection, tenant_id, "counts_since", (last + 1) * QUARTER_S)
     return oldest.has_more
+
+
+def _in_order_of_storing(query: Select[*tuple[Any, ...]], table: Table, tenant_id: int) -> Select[*tuple[Any, ...]]:
+    """With `==`, PostgreSQL may go by the primary key, and so through all the older rows of other tenants."""
+    return query.where(table.c.tenant_id.between(tenant_id, tenant_id)).order_by(table.c.tenant_id, table.c.number)
 
 
 def _oldest(
