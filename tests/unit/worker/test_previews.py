@@ -4,7 +4,8 @@ import asyncio
 from types import SimpleNamespace
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.dashboard.previews import Viewer
+from dualplane.gateway.dashboard.previews import LastPreviews, ReceivedPreview, Viewer
+from dualplane.policy.cluster.records import Records
 from dualplane.policy.streams.previews import Watches
 from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
 from dualplane.schemas.wire.queues import preview_queue
@@ -69,11 +70,11 @@ async def test_the_worker_lets_go_of_a_stream_when_the_gateway_falls_silent(monk
 
 
 async def test_a_slow_page_is_owed_only_the_newest_picture_of_each_stream():
-    viewer = Viewer(Caller("", "subscriber", "t", ""), lambda: None)
+    viewer = Viewer(Caller("", "subscriber", "t", ""), LastPreviews(Records()), lambda: None)
     for stream in ("t/a", "t/b"):
         viewer.watch(stream, "small")
     for seq in range(100):
         for stream in ("t/a", "t/unwatched", "t/b"):
-            viewer.offer(Preview.model_construct(stream=stream, seq=seq))
-    owed = [await viewer.next_preview() for _ in range(2)]
+            viewer.offer(ReceivedPreview(Preview.model_construct(stream=stream, seq=seq), 0.0))
+    owed = [(await viewer.next_preview()).preview for _ in range(2)]
     assert [(each.stream, each.seq) for each in owed] == [("t/a", 99), ("t/b", 99)]
