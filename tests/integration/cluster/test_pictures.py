@@ -5,8 +5,10 @@ import itertools
 import pytest
 
 from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.schemas.names import events_key
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.history import PICTURES_KEY, REPORTS_KEY, EventPicture, OutcomeReport
+from dualplane.schemas.wire.results import ResultBatch
 from dualplane.worker.pipeline import Pipeline
 from tests.support.samples.models import square_jpeg
 from tests.support.services.history_messages import overheard
@@ -56,6 +58,19 @@ async def test_a_tenant_turns_pictures_off_and_on_while_its_stream_runs(local, f
     without = [("enter", None), ("leave", None)]
     assert shown == [without, [("enter", square_jpeg(65, 32)), ("leave", square_jpeg(66, 32))], without]
     assert [each.stream for each in pictures] == ["shop/cam"] * 2
+
+
+async def test_a_result_with_only_muted_events_takes_the_route_of_events(local, folder, cluster, pictures):
+    await apply(local, folder, SITE.replace("]]}}", "]], cooldown: 1h}}"))
+    listening = overheard(local.broker, MemoryDataPlane(local.broker), "shop", events_key("*"), ResultBatch)
+    one_visit = [square_jpeg(64, 32)] * 3 + [square_jpeg(0, 0, side=0)] * 12
+    async with listening as batches, cluster.subscribe("shop/cam") as results, cluster.publish("shop/cam") as stream:
+        for _ in range(2):
+            for image in one_visit:
+                await stream.send(image, captured_at=next(TIMES))
+            await take(results, len(one_visit))
+    muted = [event for batch in batches for result in batch.outcomes for event in result.muted]
+    assert ([(each.type, each.picture) for each in muted], len(pictures)) == ([("enter", None), ("leave", None)], 2)
 
 
 async def test_the_reports_have_every_frame_once_through_a_move_and_a_stop(local, folder, cluster):
