@@ -22,10 +22,10 @@ from typing import Any
 
 import numpy as np
 import psycopg
-from dualplane.history.batches import store_batch
 
 from benchmarks.storing.filling import fill
 from benchmarks.storing.site import CAMERAS, FIRST_DAY, RARE_LABEL, TENANT, TIMEZONE, results_of
+from dualplane.history.batches import store_batch
 from dualplane.history.store.history_store import HistoryStore
 from dualplane.schemas.api.history import MAX_EVENTS_A_PAGE, CountQuery, EventQuery
 from dualplane.schemas.codec import encode
