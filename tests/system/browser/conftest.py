@@ -12,10 +12,11 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import commands
 from tests.support.samples.models import square_jpeg
 from tests.support.sites import MARKUP
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S, until
 
 SITE = {
     "version": 1,
+    "timezone": "Asia/Kolkata",
     "tenants": {"shop": {"guaranteed": "30%"}},
     "models": {
         "squares": {"source": "squares.onnx"},
@@ -45,13 +46,19 @@ def env(frames):
     site = frames.parent / "site.yaml"
     site.write_text(json.dumps(SITE))
     with commands.up(frames.parent / "state", "-f", site, "--workers", 2) as variables:
+        with _client(variables) as client:
+            until(lambda: client.get("/v1/outcomes").is_success)  # Else the first page would log a refusal.
         yield variables
+
+
+def _client(env):
+    headers = {"Authorization": f"Bearer {env['DUALPLANE_TOKEN']}"}
+    return httpx.Client(base_url=env["DUALPLANE_URL"], headers=headers, timeout=PATIENCE_S, trust_env=False)
 
 
 @pytest.fixture
 def api(env):
-    headers = {"Authorization": f"Bearer {env['DUALPLANE_TOKEN']}"}
-    with httpx.Client(base_url=env["DUALPLANE_URL"], headers=headers, timeout=PATIENCE_S, trust_env=False) as client:
+    with _client(env) as client:
         yield client
 
 

@@ -12,7 +12,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' blob:",  # An event's picture needs the token, so a script fetches it.
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

@@ -8,10 +8,11 @@ import { fullName } from "../common/format.js";
 import { judged } from "../common/health.js";
 import { ModelsDialog } from "../editing/models.js";
 import { offerNewCamera } from "../editing/new-camera.js";
+import { Activity } from "../history/activity.js";
 import { Grid } from "./grid.js";
 import { JobsPanel } from "./jobs.js";
 import { movesPanel } from "./moves.js";
-import { outcomesPanel } from "./outcomes.js";
+import { OutcomesPanel } from "./outcomes.js";
 import { problemsPanel } from "./problems.js";
 import { summary } from "./summary.js";
 import { tenantsPanel } from "./tenants.js";
@@ -28,7 +29,9 @@ export class Board {
   #status = null;
   #wanted; // The camera that the address names, or null for none. Undefined once the dialog agrees.
   #jobs = new JobsPanel();
+  #outcomes = new OutcomesPanel();
   #workers = null;
+  #activity = null;
   #grid;
   #detail;
 
@@ -37,6 +40,7 @@ export class Board {
     const previews = new Previews();
     this.#grid = new Grid(session, previews, open);
     this.#detail = new Detail(session, previews, refresh, () => leaveItem("cameras"));
+    if (session.may_watch) this.#activity = new Activity();
     if (session.may_edit) {
       this.#workers = new WorkersPanel({ open, filter, refresh });
       const showAdded = (stream) => {
@@ -58,13 +62,13 @@ export class Board {
 
   update(status) {
     this.#status = status;
-    const streams = judged(status);
+    const streams = judged(status).map((each) => ({ ...each, pastOutcomes: () => this.#outcomes.of(each.name) }));
     byId("problems").classList.toggle("is-bad", status.problems.length > 0);
     patch(byId("problems"), problemsPanel(status, open));
     patch(byId("summary"), summary(status, streams));
     this.#workers?.update(status, streams);
     patch(byId("moves"), movesPanel(streams));
-    patch(byId("outcomes"), outcomesPanel(streams));
+    this.#outcomes.update();
     patch(byId("tenants"), tenantsPanel(status.tenants));
     this.#jobs.update(status.jobs);
     this.#grid.update(streams);
@@ -74,9 +78,14 @@ export class Board {
 
   /** Not before the first status, or the camera would seem not to exist. */
   #showWanted() {
-    if (this.#wanted === undefined || (this.#wanted && !this.#status)) return;
-    if (!this.#wanted) this.#detail.close();
-    else if (!byId("detail").open || this.#detail.picture.stream !== this.#wanted) this.#detail.open(this.#wanted);
+    if (this.#wanted && !this.#status) return;
+    if (this.#wanted === null) this.#detail.close();
+    else if (this.#wanted && this.#wanted !== this.#openPicture?.stream) this.#detail.open(this.#wanted);
     this.#wanted = undefined;
+    this.#activity?.update(this.#openPicture);
+  }
+
+  get #openPicture() {
+    return byId("detail").open ? this.#detail.picture : null;
   }
 }

@@ -1,7 +1,7 @@
 // What `dualplane explain` says of a stream. Each part is left out until the gateway has answered.
 
 import { h } from "../common/dom.js";
-import { count, milliseconds, sentence, sum } from "../common/format.js";
+import { milliseconds, sentence, sum } from "../common/format.js";
 import { meter, quiet, row } from "../common/parts.js";
 
 const STAGES = {
@@ -33,8 +33,3 @@ export function time(explanation) {
     work.length > 0 && [h("h3", {}, "Work on a frame, by stage"), h("div", { class: "quiet" }, work)],
   ];
 }
-
-export const notOk = (explanation) =>
-  explanation?.not_ok.map(({ reason, frames, meaning }) =>
-    quiet(h("b", {}, `${sentence(reason)}, ${count(frames)}`), `: ${meaning}`),
-  );

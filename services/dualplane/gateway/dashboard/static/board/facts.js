@@ -3,15 +3,16 @@
 import { h } from "../common/dom.js";
 import { count, milliseconds, percent, rate } from "../common/format.js";
 import { latencyMeter, latencyText, meter, quiet, row, sinceText } from "../common/parts.js";
-import { notOk, placement, time } from "./explanation.js";
+import { placement, time } from "./explanation.js";
 import { moveItems } from "./moves.js";
-import { byStatus } from "./outcomes.js";
+import { streamOutcomes } from "./outcomes.js";
 import { causeAndFix } from "./problems.js";
 
-/** `camera` and `explanation` are null until they have been fetched. */
+/** `stream` has `pastOutcomes()` from the board. `camera` and `explanation` are null until they have been fetched. */
 export function facts(stream, camera, explanation) {
   const fact = (term, value) => (value ? row(h("span", { class: "quiet" }, term), value) : null);
   const allowed = stream.allowed_fps === null ? "" : `, held to ${rate(stream.allowed_fps)}`;
+  const past = stream.pastOutcomes();
   const moves = moveItems([stream]);
   return [
     h("div", { class: "stream-problems" }, stream.problems.map(causeAndFix)),
@@ -26,7 +27,7 @@ export function facts(stream, camera, explanation) {
       fact("Frames a second", rate(stream.fps) + allowed),
     ),
     section("The last 10 s", misses(stream), latency(stream), time(explanation)),
-    section("Outcomes", byStatus([stream]), notOk(explanation)),
+    section(`Outcomes, ${past.period.toLowerCase()}`, streamOutcomes(past, explanation)),
     section("Placement and moves", placement(explanation), h("ul", { class: "list" }, moves)),
   ];
 }

@@ -25,7 +25,8 @@ export class Grid {
     this.#session = session;
     this.#previews = previews;
     this.#open = open;
-    byId("filter").oninput = () => go({ view: "cameras", filters: { filter: byId("filter").value } }, { replace: true });
+    byId("filter").oninput = () =>
+      go({ view: "cameras", filters: { filter: byId("filter").value } }, { replace: true });
   }
 
   update(streams) {

@@ -2,7 +2,7 @@
 
 import { byId, h, patch } from "../common/dom.js";
 import { Fetched } from "../common/fetched.js";
-import { clock, count, duration, sentence } from "../common/format.js";
+import { clock, count, duration, sentence, timeSpan } from "../common/format.js";
 import { clusterNow } from "../common/gateway.js";
 import { folded, heading, meter, quiet, row, state, when } from "../common/parts.js";
 
@@ -65,7 +65,7 @@ function prediction({ predicted_start: start, predicted_end: end }) {
 }
 
 function result({ started_at: start, ended_at: end, exit_code: exitCode }) {
-  const ran = start === null ? "never started" : `ran for ${duration(end - start)}`;
+  const ran = start === null ? "never started" : `ran for ${timeSpan(end - start)}`;
   return [when(end), ran, exitCode !== null && `exit code ${exitCode}`].filter(Boolean).join(" · ");
 }
 

@@ -2,7 +2,7 @@
 
 import { h } from "../common/dom.js";
 import { count, counted, sentence, shortName } from "../common/format.js";
-import { folded, heading, quiet, sinceText, state } from "../common/parts.js";
+import { folded, heading, quiet, sinceText, state, withCode } from "../common/parts.js";
 
 const SHOWN = 3;
 const STREAMS_SHOWN = 3;
@@ -18,9 +18,6 @@ export const causeAndFix = (problem) => [
   h("div", {}, h("p", {}, sentence(problem.message)), problem.since ? quiet(sentence(sinceText(problem))) : null),
   h("p", { class: "fix" }, h("b", {}, "Fix"), " ", withCode(problem.fix)),
 ];
-
-/** Commands stand between backticks. */
-const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 
 function subject(problem, open) {
   const { streams } = problem;

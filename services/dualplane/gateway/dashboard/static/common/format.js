@@ -28,7 +28,18 @@ export function duration(seconds) {
   return seconds < 48 * 3600 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
 }
 
+/** In two units, for a time that is a result rather than an age. */
+export function timeSpan(seconds) {
+  const whole = Math.round(seconds);
+  const parts = { d: whole / 86400, h: (whole / 3600) % 24, min: (whole / 60) % 60, s: whole % 60 };
+  const units = Object.entries(parts).map(([unit, number]) => Math.floor(number) > 0 && `${Math.floor(number)} ${unit}`);
+  const first = units.findIndex(Boolean);
+  return first < 0 ? "0 s" : units.slice(first, first + 2).filter(Boolean).join(" ");
+}
+
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+
+export const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 
 export const shortName = (stream) => stream.replace(/^default\//, "");
 
@@ -45,4 +56,4 @@ export const plain = (text) =>
     .replace(/\p{Mark}/gu, "")
     .replace(/[^ -~]/g, (letter) => PLAIN_LETTERS[letter] ?? letter);
 
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const sentence = (text) => (text.startsWith("dualplane") ? text : text.charAt(0).toUpperCase() + text.slice(1));

@@ -1,9 +1,8 @@
 // How each stream is doing, from the status alone.
 
-import { sentence } from "./format.js";
+import { byName, sentence } from "./format.js";
 
 const RANK = { bad: 0, warn: 1, good: 2, idle: 3 };
-const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 
 /** The streams, each with a `tone`, a `word` and its `problems`. By name. */
 export function judged(status) {

@@ -14,6 +14,9 @@ export const row = (left, right) => h("div", { class: "row" }, h("span", {}, lef
 
 export const heading = (title, note) => h("div", { class: "row heading" }, h("h2", {}, title), h("span", {}, note));
 
+/** Commands stand between backticks. */
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
 export const when = (unixS) => `${moment(unixS, clusterNow())}, ${duration(clusterNow() - unixS)} ago`;
 
 export const sinceText = ({ since }) => (since ? `since ${when(since)}` : null);
