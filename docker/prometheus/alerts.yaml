@@ -109,6 +109,21 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }}/{{ $labels.output }} keeps {{ $value }} rejected messages; see `dualplane output resend`."
 
+  - name: history
+    rules:
+      - alert: HistoryLosing
+        expr: max by (tenant, kind) (dualplane_history_shedding == 1 or increase(dualplane_history_skipped_total[1h]) > 0)
+        labels: {severity: critical}
+        annotations:
+          summary: The history of {{ $labels.tenant }} has lost {{ $labels.kind }}; see `dualplane status --problems`.
+
+      - alert: HistoryBehind
+        expr: min by (tenant, kind) (dualplane_history_behind) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.kind }} of {{ $labels.tenant }} wait to be stored; see `dualplane status --problems`.
+
   - name: workers
     rules:
       - alert: NoWorkers

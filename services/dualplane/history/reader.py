@@ -19,15 +19,20 @@ _PREFETCH: dict[HistoryKind, int] = {"events": 512, "reports": 64, "pictures": 6
 _BATCH_BYTES = 2 * MIB
 _MOST_PAUSE_S = 2.0
 _RECOUNT_S = 1.0
-_HOLD_S = 5.0
-"""For a write. The broker can neither shed nor free the disk behind a message that a consumer holds."""
+_SLOW_S = 5.0
+"""A write that takes longer puts the reader behind."""
 
 
 class QueueReader:
     """Stores the queue's messages in batches while it has the lease, and knows how far it has got."""
 
     def __init__(
-        self, tenant: str, kind: HistoryKind, data: DataPlane, save: Callable[[Sequence[bytes]], Awaitable[StoredBatch]]
+        self,
+        tenant: str,
+        kind: HistoryKind,
+        data: DataPlane,
+        save: Callable[[Sequence[bytes]], Awaitable[StoredBatch]],
+        is_database_down: Callable[[], bool],
     ) -> None:
         """`save` returns once the batch is committed, however long that takes."""
         self.tenant = tenant
@@ -40,6 +45,7 @@ class QueueReader:
         self._queue = history_queue(tenant, kind)
         self._data = data
         self._save = save
+        self._is_database_down = is_database_down
         self._is_reading = False
         self._read_until = 0.0
 
@@ -118,24 +124,27 @@ class QueueReader:
             stored = await self._save([each.body for each in batch])
             self._read_until = max(self._read_until, min(stored.latest, wall_s()))
 
-        await first_to_end(save(), self._let_go_if_slow(consumer))
+        await first_to_end(save(), self._watch_write(consumer, len(batch)))
         await consumer.ack(batch[-1].tag)  # Last: a crash above repeats the batch instead of losing it.
         if self.backlog and not consumer.lost.is_set():
             waiting = (await self._data.backlog(self._queue)).waiting
             self.backlog = max(self.backlog - len(batch), waiting and waiting + len(held))
 
-    async def _let_go_if_slow(self, consumer: Consumer) -> None:
-        """The write goes on from our copy. What we held will come again, and the store knows a repeat."""
-        began = wall_s()
-        await asyncio.sleep(_HOLD_S)
-        if not self.is_behind:
-            self._read_until = began
-        self._is_reading = False
-        await consumer.close()
+    async def _watch_write(self, consumer: Consumer, held: int) -> None:
+        """Lets go while the database is down, since a broker can neither shed nor free its disk behind a held message.
+
+        The write goes on from our copy, and the store knows a repeat. Slowness is no reason, or we might never get to
+        acknowledge anything.
+        """
+        began = self.read_until
         while True:
-            with contextlib.suppress(DualplaneError):
-                self.backlog = (await self._data.backlog(self._queue)).waiting
-            await asyncio.sleep(_HOLD_S)
+            await asyncio.sleep(_SLOW_S)
+            self._read_until, self.backlog = began, max(self.backlog, held)
+            if self._is_database_down() and not consumer.lost.is_set():
+                await consumer.close()
+            if consumer.lost.is_set():
+                with contextlib.suppress(DualplaneError):
+                    self.backlog = max((await self._data.backlog(self._queue)).waiting, held)
 
     def _note(self, *, is_reading: bool, backlog: int) -> None:
         self._read_until = self.read_until

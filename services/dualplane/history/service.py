@@ -141,8 +141,8 @@ class HistoryService(Service[Tick]):
         problems = [self._database.problem, None if self._is_shareable else progress.split_database(readers)]
         if tenants := sorted(tenant for tenant, at_s in self._skipped_s.items() if now_s() - at_s < LOSS_SHOWN_S):
             problems.append(
-                f"it has lately skipped messages that it could not read or store, of {len(tenants)} tenants such as "
-                f"{tenants[0]}; see its log, and run the same release on it and on the workers"
+                f"it has lately skipped messages that it could not read or store, such as of tenant {tenants[0]}; "
+                "see its log, and run the same release on it and on the workers"
             )
         update = {
             "problems": list(filter(None, problems)),
@@ -246,7 +246,7 @@ class HistoryService(Service[Tick]):
 
     def _start_reading(self, tenant: str) -> None:
         readers = [
-            QueueReader(tenant, kind, plane, partial(self._save, tenant, kind))
+            QueueReader(tenant, kind, plane, partial(self._save, tenant, kind), lambda: bool(self._database.problem))
             for kind in HISTORY_KINDS
             for plane in self._data.values()
         ]

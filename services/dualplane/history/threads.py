@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from dualplane.runtime.service.timing import backoff
+from dualplane.runtime.service.timing import backoff, now_s
 from dualplane.schemas.errors import DualplaneError, Unavailable
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ class StoreThreads:
         self._store: HistoryStore | None = None
         self._failures: dict[object, str] = {}
         """Why each write that is being retried has last failed."""
+        self._writes = 0
+        self._progress_s = 0.0
+        """When a write last ended, or the thread was given one after a rest."""
         self._writer = ThreadPoolExecutor(1, "history-write")
         self._pools = {kind: ThreadPoolExecutor(count, f"history-{kind}") for kind, count in _THREADS.items()}
         self._waiting = Counter[tuple[str, Lookup]]()
@@ -48,7 +51,8 @@ class StoreThreads:
 
     @property
     def problem(self) -> str | None:
-        return next(iter(self._failures.values()), None)
+        is_stuck = self._writes > 0 and now_s() - self._progress_s > _STUCK_S
+        return next(iter(self._failures.values()), _STUCK if is_stuck else None)
 
     @property
     def is_open(self) -> bool:
@@ -91,21 +95,27 @@ class StoreThreads:
         return store
 
     async def _until_done(self, work: Callable[[], T]) -> T:
-        loop, key, pauses = asyncio.get_running_loop(), object(), backoff(max_s=_MOST_PAUSE_S)
+        key, pauses = object(), backoff(max_s=_MOST_PAUSE_S)
         try:
             while True:
-                stuck = loop.call_later(_STUCK_S, self._failures.setdefault, key, _STUCK)
                 try:
-                    return await loop.run_in_executor(self._writer, work)
+                    return await self._try_once(work)
                 except DualplaneError as error:
                     if str(error) not in self._failures.values():
                         log.warning("%s", error)
                     self._failures[key] = str(error)
-                finally:
-                    stuck.cancel()
                 await asyncio.sleep(next(pauses))
         finally:
             self._failures.pop(key, None)
+
+    async def _try_once(self, work: Callable[[], T]) -> T:
+        if not self._writes:
+            self._progress_s = now_s()
+        self._writes += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._writer, work)
+        finally:
+            self._writes, self._progress_s = self._writes - 1, now_s()
 
     @contextlib.asynccontextmanager
     async def _turn(self, tenant: str, kind: Lookup) -> AsyncIterator[None]:

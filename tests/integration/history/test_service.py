@@ -3,6 +3,7 @@ import time
 
 import httpx
 import pytest
+from pydantic import SecretStr
 
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.gateway import wiring
@@ -10,11 +11,14 @@ from dualplane.history import progress, reader, threads
 from dualplane.history.store.history_store import HistoryStore
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.memory.data import MemoryBroker
+from dualplane.runtime.service.base import Tick
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.wire.history import REPORTS_KEY, OutcomeReport, OutcomeSpan, StreamOutcomes
 from dualplane.schemas.wire.queues import history_queue
 from tests.support.clusters.on_rabbit import OnRabbit
+from tests.support.databases.postgresql import running_postgresql
 from tests.support.services.history import SITE, eventful, running_history_site
 from tests.support.waiting import eventually
 
@@ -24,7 +28,7 @@ PICTURE = "ab" * 16
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(wiring, "REPAIR_PERIOD_S", 0.3)
-    monkeypatch.setattr(reader, "_HOLD_S", 0.3)
+    monkeypatch.setattr(reader, "_SLOW_S", 0.3)
     monkeypatch.setattr(reader, "_MOST_PAUSE_S", 0.1)
     monkeypatch.setattr(threads, "_MOST_PAUSE_S", 0.1)
     monkeypatch.setattr(progress, "_PATIENCE_S", 0.5)
@@ -73,6 +77,27 @@ async def test_nothing_is_lost_while_the_service_or_its_database_is_down(brokers
         await site.start("history")
         await site.emit(eventful(620))
         await site.stores(range(621))
+
+
+@pytest.mark.slow
+@pytest.mark.brokers
+async def test_it_catches_up_after_postgresql_was_killed_and_never_shows_its_password(brokers, tmp_path, folder):
+    with running_postgresql(fsync="off") as server:
+        local = OnRabbit(tmp_path / "state", brokers, history=True)
+        local._settings = local._settings.model_copy(update={"history_database": SecretStr(server.new_database())})
+        async with running_history_site(local, folder) as site:
+            await site.start("history")
+            await site.emit(eventful(0))
+            await site.stores([0])
+            await asyncio.to_thread(server.kill)
+            for seq in range(1, 50):
+                await site.emit(eventful(seq))
+            await site.has_problem("PostgreSQL cannot be used")
+            refusal = await site.http.get("/events")
+            assert (refusal.status_code, "007" in refusal.text.replace(str(server.port), "")) == (503, False)
+            await asyncio.to_thread(server.start)
+            await site.stores(range(50))
+            await site.has_no_problem()
 
 
 async def test_it_stores_only_a_tenants_own_and_skips_what_it_cannot_read(site):
@@ -136,8 +161,8 @@ async def test_it_goes_on_when_the_store_is_lost(site):
     await site.stores([0])
     service = site.services["history"]
     site.local.nats.lose_store()
-    await service._store.refresh()
-    await service.handle(None)
+    await service.handle(Tick())
+    assert "shop" not in service._store.records.of(TenantRecord)
     await site.emit(eventful(1))
     await site.stores([0, 1], "*")
 

@@ -145,3 +145,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, host: a, path: /short}
             exp_annotations: {summary: The disk of /short on a is full; make room on it.}
+
+  - name: a history that sheds is an alert at once, and one that is behind only if that lasts
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_history_shedding{tenant="shop", kind="pictures"}', values: 1x20}
+      - {series: 'dualplane_history_shedding{tenant="shop", kind="events"}', values: 0x20}
+      - {series: 'dualplane_history_skipped_total{tenant="shop", kind="events"}', values: 0x20}
+      - {series: 'dualplane_history_behind{tenant="shop", kind="pictures"}', values: 1x20}
+      - {series: 'dualplane_history_behind{tenant="shop", kind="events"}', values: 1x5 0x15}
+    alert_rule_test:
+      - alertname: HistoryLosing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: shop, kind: pictures}
+            exp_annotations: {summary: "The history of shop has lost pictures; see `dualplane status --problems`."}
+      - alertname: HistoryBehind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: shop, kind: pictures}
+            exp_annotations: {summary: "The pictures of shop wait to be stored; see `dualplane status --problems`."}

@@ -17,6 +17,7 @@ class Reports:
 
     def __init__(self):
         self.broker, self.database, self.written, self.tasks = MemoryBroker(), asyncio.Lock(), [], []
+        self.is_down = False
 
     async def reader(self, tenant="shop", broker=None):
         async def save(bodies):
@@ -25,7 +26,7 @@ class Reports:
                 self.written += [(tenant, int(body)) for body in bodies]
             return StoredBatch(0, int(bodies[-1]))
 
-        reader = QueueReader(tenant, "reports", MemoryDataPlane(broker or self.broker), save)
+        reader = QueueReader(tenant, "reports", MemoryDataPlane(broker or self.broker), save, lambda: self.is_down)
         self.tasks.append(asyncio.create_task(reader.run()))
         return reader
 
@@ -72,12 +73,21 @@ async def test_a_flood_of_one_tenant_delays_another_by_one_batch(reports):
 
 
 @on_virtual_time
+async def test_many_backlogs_make_each_write_wait_long_and_still_all_are_stored_once(reports):
+    for tenant in map(str, range(20)):
+        await reports.send(range(100), tenant)
+    readers = [await reports.reader(str(number)) for number in range(20)]
+    await asyncio.sleep(45)
+    assert (len(reports.written), any(each.is_behind for each in readers)) == (2000, False)
+
+
+@on_virtual_time
 async def test_while_the_database_is_away_it_holds_nothing_and_its_time_stands_still(reports):
     await reports.send([])
     reader = await reports.reader()
     await asyncio.sleep(10)
     async with reports.database:
-        began = wall_s()
+        began, reports.is_down = wall_s(), True
         await reports.send(range(3))
         await asyncio.sleep(60)
         assert (reports.held(), reader.backlog, reader.read_until) == ((3, 0), 3, began)

@@ -46,6 +46,10 @@ class HistoryQueues:
             # The new record hides the deletion, of which the history service may not have heard yet.
             deletions = self._record.deletions | {tenant: records.revision(TenantRecord, tenant) or 0}
             await self._store.put(self._record.model_copy(update={"deletions": deletions}))
+            # A deleted tenant stays on the brokers until its outputs are done with, and with it what waited.
+            lacking = await self._topology.missing_queues(tenant, self.of(tenant))
+            for queue in set(self.of(tenant)).difference(lacking):
+                await self._topology.delete(queue)
         for queue in self.of(tenant):
             await self._topology.declare(queue)
 

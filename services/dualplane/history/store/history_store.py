@@ -22,7 +22,7 @@ from dualplane.history.store.tenants import ensure_tenant
 from dualplane.history.store.totals import Totals, find_totals
 from dualplane.history.store.uptime.queries import find_coverage, find_latest_report, find_outcomes, find_uptime
 from dualplane.history.store.uptime.reports import add_camera_changes, add_reports
-from dualplane.history.store.uptime.streams import note_lifetimes
+from dualplane.history.store.uptime.streams import long_unseen, note_lifetimes
 from dualplane.history.store.writing import add_events
 from dualplane.schemas.api.history import (
     CountQuery,
@@ -82,8 +82,9 @@ class HistoryStore:
     def note_streams(
         self, streams: Mapping[str, StreamSpec], deleted: Collection[str], timezone: str, now: float
     ) -> None:
-        """Call it at least each minute. A stream that is in neither `streams` nor `deleted` stays as it was."""
+        """Call it each minute. A stream that is in neither `streams` nor `deleted` stays as it was, for a day."""
         with self.database.writing() as connection:
+            deleted = {*deleted, *long_unseen(connection, now)}.difference(streams)
             note_regions(connection, streams, deleted, timezone, now)
             note_lifetimes(connection, streams, deleted, now)
 

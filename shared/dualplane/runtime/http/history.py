@@ -19,6 +19,7 @@ QUERY_TIMEOUT_S: Final = 20.0
 _CONNECT_TIMEOUT_S = 2.0
 _OUT_OF_REACH = "the history service does not answer; see `dualplane status --problems`, and try again"
 _TOO_SLOW = f"the history took over {QUERY_TIMEOUT_S:g} s to answer; ask for a shorter time or fewer streams"
+_NOT_KEPT = "this cluster keeps no history; unset DUALPLANE_KEEP_HISTORY, and run `dualplane serve history`"
 _WRONG_KEY = "the history service has another key; restart it with the gateway's DUALPLANE_HISTORY_KEY"
 
 
@@ -28,6 +29,7 @@ class HistoryClient:
     def __init__(self, settings: Settings, keys: Keys) -> None:
         self._url = settings.history_url.rstrip("/")
         self._keys = keys
+        self._is_kept = settings.keep_history
         # Not a client, which would read proxies from the environment.
         self._transport = httpx.AsyncHTTPTransport(
             verify=client_context(settings.tls_ca) or True, limits=CONNECTION_LIMITS
@@ -48,6 +50,8 @@ class HistoryClient:
         await self._transport.aclose()
 
     async def _call(self, path: str, timeout_s: float, body: str | None = None) -> bytes:
+        if not self._is_kept:
+            raise Unavailable(_NOT_KEPT)
         if not (token := self._keys.history_token()):
             raise Unavailable("this service lacks DUALPLANE_HISTORY_KEY; restart it with the gateway's")
         request = httpx.Request(

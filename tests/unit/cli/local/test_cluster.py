@@ -51,7 +51,8 @@ def test_each_service_gets_only_the_credentials_that_it_needs_and_the_fork_serve
     assert held["history"] == {"AMQP_URL", "HISTORY_DATABASE"}
     assert "HISTORY_DATABASE" not in held["gateway"]
     assert "@" not in given["outputs"]["DUALPLANE_AMQP_URL"] + given["history"]["DUALPLANE_AMQP_URL"]
-    assert given["outputs"]["DUALPLANE_PUBLIC_URL"] == given["outputs"]["DUALPLANE_FILES_URL"]
+    shared = given.get("fork-server", given["outputs"])
+    assert shared["DUALPLANE_PUBLIC_URL"] == shared["DUALPLANE_FILES_URL"]
     assert held["worker-1"] == held["ingest"] - {"CAMERAS_KEY"} == {"AMQP_URL", "FILES_TOKEN"}
     for service in held:
         assert given[service]["DUALPLANE_NATS_URL"].startswith(f"nats://dualplane-{service.partition('-')[0]}:")

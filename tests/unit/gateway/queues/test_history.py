@@ -5,7 +5,7 @@ from dualplane.gateway.state.site_plan import Step
 from dualplane.runtime.control.keys import HISTORY_BROKER_USER
 from dualplane.runtime.data.plane import Binding, Permission
 from dualplane.runtime.memory.data import StoredMessage
-from dualplane.schemas.records.cluster import BrokerCapacityRecord, TenantRecord
+from dualplane.schemas.records.cluster import BrokerCapacityRecord, RetiredOutput, TenantRecord
 from dualplane.schemas.wire.history import PICTURES_KEY
 from dualplane.schemas.wire.queues import history_queue, history_queues
 from tests.support.services.gateways import Gateways
@@ -31,6 +31,20 @@ async def test_a_tenant_has_its_queues_and_the_service_its_login_as_soon_as_it_e
     assert permissions[HISTORY_BROKER_USER, "shop"] == Permission(frozenset(["read_history"]))
     await gateway.repair_queues()
     assert losses(gateway) == []
+
+
+async def test_a_tenant_gets_nothing_that_waited_for_a_deleted_one_of_its_name(tmp_path):
+    gateways, shop = Gateways(tmp_path), TenantRecord(name="shop")
+    gateway = await gateways.start("a")
+    await gateway.writer.perform(Step(None, shop))
+    gateways.broker.route("shop", ["events.door"], StoredMessage(b"an event", True))
+    async with gateway.writer.editing() as store:  # It keeps the tenant on the broker.
+        await store.put(RetiredOutput(name="shop/hook", selections=(), at=0))
+    await gateway.writer.perform(Step(shop, None))
+    waiting = history_queue("shop", "events")
+    assert gateways.broker.find(waiting).ready
+    await gateway.writer.perform(Step(None, shop))
+    assert not gateways.broker.find(waiting).ready
 
 
 @pytest.mark.parametrize(

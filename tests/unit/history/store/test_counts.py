@@ -207,7 +207,7 @@ def test_a_line_that_was_made_while_the_history_was_down_counts_from_its_first_e
 
 
 def test_a_total_adds_up_the_zones_of_one_name(site):
-    site.note_streams({YARD: stream_spec(), "other/door": stream_spec()}, (), "UTC", MIDNIGHT)
+    site.note_streams(dict.fromkeys((DOOR, YARD, "other/door"), stream_spec()), (), "UTC", MIDNIGHT)
     results = [frame(0, enter()), frame(1800, leave(1800)), frame(0, enter(), cross(), stream=YARD)]
     site.add_results("acme", [*results, frame(900, leave(900), stream=YARD), frame(HOUR, enter())], MIDNIGHT)
     site.add_results("other", [frame(0, enter(), stream="other/door")], MIDNIGHT)

@@ -15,6 +15,7 @@ from dualplane.history.store.uptime.tables import report_sizes, streams
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.units import DAY_S
 
 _RENEW_S = 60.0
 _AWAY_S = 3 * _RENEW_S
@@ -73,6 +74,12 @@ def note_lifetimes(
             if (camera, lifetimes) != (row.is_camera, row.lifetimes):
                 changed.append({"key": row.id, "is_camera": camera, "lifetimes": lifetimes})
     _update(connection, changed)
+
+
+def long_unseen(connection: Connection, now: float) -> list[str]:
+    """Those that still exist here, though for a day they were in no report. The cluster forgets a deletion by then."""
+    query = select(streams.c.name).where(OF_A_PRESENT_TENANT, streams.c.last_at < now - DAY_S)
+    return list(connection.scalars(query.where(streams.c.lifetimes.endswith("null]]"))))
 
 
 def lifetimes_of(row: Row[Any]) -> list[Period]:

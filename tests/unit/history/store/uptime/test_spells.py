@@ -131,6 +131,15 @@ def test_a_stream_that_was_made_or_deleted_while_the_history_was_away(worker):
     assert worker.spells(now=90_100) == [(100, 200, "dualplane")]
 
 
+def test_a_stream_whose_deletion_the_cluster_has_forgotten_is_not_down_for_ever(worker, store):
+    worker.make(0)
+    worker.report(0, 100)
+    store.note_streams({}, (), "UTC", MIDNIGHT + 1000)
+    assert worker.spells(now=1000) == [(100, 1000, "dualplane")]  # The cluster's store may only have been lost.
+    store.note_streams({}, (), "UTC", MIDNIGHT + 2 * DAY_S)
+    assert worker.spells(now=2 * DAY_S) == []
+
+
 def test_an_hour_in_which_the_camera_was_down_has_no_count(worker, store):
     worker.make(0)
     worker.report(0, 5400, step=60)
