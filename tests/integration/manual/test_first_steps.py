@@ -1,17 +1,22 @@
 """The README and the first guide, followed block by block. tests/system/manual follows the other guides."""
 
 import contextlib
+import re
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
+import simplejpeg
 
+from dualplane.cli.local.ports import free_port
 from tests.support.manual import Reader, not_run, output_of, walking_camera, write_clone
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.brokers
 
 UP = "dualplane up -f site.yaml"
 TAIL = "dualplane tail '*'"
+RECEIVER = "python alarm.py"
 NO_DEMO = {"make demo": not_run("it installs packages; another test runs the demo itself")}
 
 
@@ -38,16 +43,25 @@ def test_the_readme_gives_results_from_a_video_and_from_python(readme):
     assert "label='person'" in readme["snippets"]
 
 
-def test_the_first_camera_gives_events_a_dashboard_and_a_clean_status(readme, clone):
-    special = NO_DEMO | {"dualplane up": not_run("the README's cluster serves both pages")}
+def test_the_first_camera_gives_events_a_dashboard_an_alarm_with_a_picture_and_counts(readme, clone):
+    reader = Reader(clone, {})
+
+    def receive_an_alarm():
+        with reader.started(RECEIVER) as (_, log):
+            link = until(lambda: re.search(r"(?m)^person in porch: (http\S+)\n", log.read_text()))[1]
+        return httpx.get(link, trust_env=False, timeout=30).raise_for_status().content
+
+    special = NO_DEMO | {"dualplane up": not_run("the README's cluster serves both pages"), RECEIVER: receive_an_alarm}
     with walking_camera() as camera:
-        printed = Reader(clone, {}).follow("docs/guides/first-camera.md", camera, special)
+        printed = reader.follow("docs/guides/first-camera.md", camera | {"9000": str(free_port())}, special)
 
     assert " works: " in output_of(printed, "dualplane camera probe")
     assert "add stream default/gate" in output_of(printed, "dualplane apply")
     assert "default/gate" in printed["dualplane status"]
     assert "default/gate" not in printed["dualplane status --problems"]
     assert "worker-" in printed["dualplane explain gate"]
+    assert simplejpeg.decode_jpeg(printed[RECEIVER])[80:].max() > 200  # The white square is in the lower half.
+    assert re.search(r"(?m)^[\d-]+ \d\d:00 +[1-9]", output_of(printed, "dualplane counts"))
     link = urlsplit(output_of(printed, "echo").strip())
     with httpx.Client(base_url=f"http://{link.netloc}", trust_env=False) as browser:
         assert "<title>dualplane" in browser.get(link.path).text

@@ -95,7 +95,7 @@ class Traffic:
         async def send() -> None:
             async with self._cluster.publish(name) as stream:
                 for seq in range(count):
-                    await stream.send(self._image(seq), captured_at=self._footage_time(seq))
+                    await stream.send(self.image(name, seq), captured_at=self._footage_time(seq))
 
         async with self._cluster.subscribe(name) as results, asyncio.TaskGroup() as tasks:
             tasks.create_task(send())
@@ -121,13 +121,13 @@ class Traffic:
                 frame, serial = FrameId(name, stream.run, seq), next(self._serials)
                 self.history.offered[frame], self._sent_s[frame] = ("ok", serial), time.monotonic()
                 captured_at = self._footage_time(seq) if stream.delivery == "lossless" else None
-                await stream.send(self._image(seq), {"serial": serial}, captured_at=captured_at)
+                await stream.send(self.image(name, seq), {"serial": serial}, captured_at=captured_at)
                 self.history.accepted.add(frame)
                 if is_last:
                     return
                 due_s = max(due_s + (1 / self.fps[name] if name in self.fps else self._period_s), time.monotonic())
 
-    def _image(self, seq: int) -> bytes:
+    def image(self, stream: str, seq: int) -> bytes:
         return self._images[seq % len(self._images)]
 
     def _footage_time(self, seq: int) -> float:
