@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import random
 from collections import Counter
 
@@ -23,7 +24,7 @@ pytestmark = [pytest.mark.brokers, pytest.mark.timeout(900), pytest.mark.usefixt
 KILLS = ["history"] * 9 + ["worker"] * 8 + ["rabbitmq"] * 3
 FPS = 10
 REGIONS = {
-    "zones": {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": 0.5}},
+    "zones": {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "500ms"}},
     "lines": {"door": {"points": [[0.4, 1], [0.4, 0]]}},
 }
 PLACES = [*range(0, 90, 6), *range(90, 0, -6)]
@@ -31,7 +32,7 @@ BITS, SIDE, DIM = 16, 8, 60
 
 
 def streams_of(name):
-    options = {"model": "squares", "min_fps": 2 * FPS, "deadline": 60, **REGIONS}
+    options = {"model": "squares", "min_fps": 2 * FPS, "deadline": "60s", **REGIONS}
     return {f"default/{name}-{n}": options | {"delivery": "live" if n % 2 else "lossless"} for n in range(4)}
 
 
@@ -71,11 +72,12 @@ def database(request, local):
         yield server
 
 
-async def test_the_stored_events_are_a_durable_subscribers_each_with_its_frame(local, database, record_property):
+async def test_the_stored_events_are_a_durable_subscribers_each_with_its_frame(local, database, tmp_path):
     name, chance = "postgresql" if database else "sqlite", random.Random(19)
     async with contextlib.aclosing(Cluster(local.gateway())) as cluster:
         await mend(local, cluster)
-        async with NumberedTraffic(cluster, [], FPS).flowing(streams_of(name)) as traffic:
+        await apply(local, tmp_path, json.dumps({"version": 1, "streams": streams_of(name)}))
+        async with NumberedTraffic(cluster, [], FPS).flowing({stream: {} for stream in streams_of(name)}) as traffic:
             for number, victim in enumerate(chance.sample(KILLS, len(KILLS))):
                 await traffic.run_for(chance.uniform(0.2, 1.0))
                 workers = sorted(set(traffic.workers().values()))
@@ -104,7 +106,7 @@ async def test_the_stored_events_are_a_durable_subscribers_each_with_its_frame(l
         kinds = Counter(event.direction or event.type for _, event in heard.values())
         for column, kind in (("entered", "enter"), ("left_to_right",) * 2, ("right_to_left",) * 2):
             assert sum(getattr(row, column) or 0 for row in rows) == kinds[kind] > 0
-        record_property("events", len(stored))
+        print(f"{name}: {len(stored)} events of {len(results)} frames")
 
 
 def fields_of(event):
