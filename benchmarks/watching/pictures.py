@@ -68,7 +68,8 @@ async def measure_pictures(data: Path, server: RtspServer, up: Up, pairs: int) -
         raise up.failure("made no pictures")
     figures = picture_figures(rare, frequent)
     if figures["pictures"]["answered"] < _LEAST_ANSWERED:
-        say("frames were skipped, so the cost of pictures is not to be trusted; is the machine busy?")
+        say("frames were skipped, so the turns cannot be compared; is the machine busy?")
+        figures["pictures_cost"] = None
     return figures
 
 
