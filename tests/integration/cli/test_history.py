@@ -95,7 +95,8 @@ def test_the_command_lists_events_and_saves_their_pictures(past, tmp_path):
     assert done.stdout.count("person enter dock") == 2, done.stderr
     wanted = {each.picture for each in past.live["shop/porch"] if each.type == "enter"}
     assert {file.stem.rpartition("_")[2] for file in (tmp_path / "new").iterdir()} == wanted
-    assert json_lines(run("events", "--stream", "porch", "--label", "dog", "--json", env=past.shop))[0]["events"] == []
+    misspelt = run("events", "--stream", "porch", "--zone", "dok", "--json", env=past.shop)
+    assert (json_lines(misspelt)[0]["events"], "did you mean 'dock'?" in misspelt.stderr) == ([], True)
     assert "did you mean 'shop/porch'?" in one_error(run("events", "--stream", "prch", env=past.shop))
 
 

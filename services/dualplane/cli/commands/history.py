@@ -1,5 +1,6 @@
 """`dualplane events`, `counts` and `uptime`: what the history has stored."""
 
+import contextlib
 import json
 import re
 import sys
@@ -19,6 +20,7 @@ from dualplane.client import EventPage, InvalidInput, NotFound, StoredEvent
 from dualplane.client.blocking import Cluster, connect
 from dualplane.client.history import BEHIND
 from dualplane.schemas.api.history import MAX_EVENTS_A_PAGE, HistoryAnswer
+from dualplane.schemas.errors import suggest
 
 _EVENTS_SHOWN = 50
 _DOWNLOADS_AT_ONCE = 8
@@ -67,6 +69,8 @@ def events(
         if pictures:
             pages = _saving_pictures(pages, cluster, pictures)
         last = (_print_events_csv if as_csv else _print_events_json if as_json else _print_events_table)(pages)
+        if not last.events and not cursor:
+            _warn_of_unknown_names(cluster, stream, since, until, zone=zone, line=line)
     _warn_if_behind(last)
     if last.next:
         say(f"there are more than these {limit}; raise --limit, or add --cursor {last.next}")
@@ -93,6 +97,8 @@ def counts(
     _check_format(as_csv, as_json)
     with connect() as cluster:
         found = cluster.counts(stream, since=since, until=until, by=by, zone=zone, line=line, label=label, total=total)
+        if {*(zone or ()), *(line or ())} - {row.zone or row.line for row in found.rows}:
+            _warn_of_unknown_names(cluster, stream, since, until, zone=zone, line=line)
     if as_csv:
         print_csv(views.count_rows(found))
     else:
@@ -129,6 +135,20 @@ def _check_format(as_csv: bool, as_json: bool) -> None:
 def _warn_if_behind(answer: HistoryAnswer) -> None:
     if answer.behind:
         say(BEHIND)
+
+
+def _warn_of_unknown_names(
+    cluster: Cluster, stream: str | None, since: str | None, until: str | None, **wanted: list[str] | None
+) -> None:
+    """Or a misspelt zone would pass for one in which nothing happened."""
+    if not any(wanted.values()):
+        return
+    with contextlib.suppress(InvalidInput):  # The period may be too long for counts.
+        rows = cluster.counts(stream, since=since, until=until, by="day", total=True).rows
+        for kind, names in wanted.items():
+            known = {getattr(row, kind) for row in rows} - {None}
+            for name in sorted(set(",".join(names or ()).replace(",", " ").split()) - known):
+                say(f"there was no {kind} {name!r} then" + (f"; {suggest(name, known)}" if known else ""))
 
 
 def _pages(ask: Callable[..., EventPage], limit: int | None, cursor: str | None) -> Iterator[EventPage]:

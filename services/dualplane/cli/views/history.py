@@ -66,12 +66,12 @@ def events_table(events: Sequence[StoredEvent], timezone: str) -> Iterator[Repor
 
 
 def counts_tables(counts: Counts) -> Iterator[Report]:
-    """One for each zone and each line."""
+    """One for each zone and each line, from when it was first on."""
     groups = defaultdict[tuple[str, str, str], list[CountRow]](list)
     for row in counts.rows:
         groups[row.stream or "all streams", "line" if row.line else "zone", row.line or row.zone or ""].append(row)
     if not groups:
-        yield "no such zone or line existed then; draw one in the dashboard, or add it to the site file"
+        yield "no counts, since there was no such zone or line then"
         return
     inside = {(each.stream, "zone", each.zone): each.objects for each in counts.occupancy}
     starts = [row.start for row in counts.rows]
@@ -80,22 +80,33 @@ def counts_tables(counts: Counts) -> Iterator[Report]:
     for key, rows in sorted(groups.items()):
         yield from ("", "{}, {} {}".format(*key) + (f" ({inside[key]} inside now)" if key in inside else ""))
         headings, figures = (_LINE_HEADINGS, _line_figures) if key[1] == "line" else (_ZONE_HEADINGS, _zone_figures)
+        del rows[: next((number for number, row in enumerate(rows) if not _was_off(row)), 0)]
         periods = [*((shown(row.start), [row]) for row in rows), *([("total", rows)] * (len(rows) > 1))]
         cells = [_count_cells(name, part, figures, len(headings)) for name, part in periods]
-        yield table((counts.by.upper(), *headings, ""), cells)
+        yield _with_whole_columns((counts.by.upper(), *headings, ""), cells, whole=1 + len(headings))
 
 
 _LINE_HEADINGS = ("LEFT TO RIGHT", "RIGHT TO LEFT")
 _ZONE_HEADINGS = ("ENTERED", "LEFT", "INSIDE", "PEAK", "STAY", "LONGEST")
 
 
+def _is_known(row: CountRow) -> bool:
+    return row.entered is not None or row.left_to_right is not None
+
+
+def _was_off(row: CountRow) -> bool:
+    return not _is_known(row) and not row.down_s
+
+
 def _count_cells(name: str, rows: list[CountRow], figures: Callable[[list[CountRow]], Row], width: int) -> Row:
     """What was not watched never reads as zero."""
-    known = [row for row in rows if row.entered is not None or row.left_to_right is not None]
+    known = [row for row in rows if _is_known(row)]
     gaps = {"down": sum(row.down_s for row in rows), "off": sum(row.off_s for row in rows)}
     if not known:
         return (name, "down" if gaps["down"] else "off" if gaps["off"] else None, *[""] * width)
-    note = next((f"{gap} {span(seconds)}" for gap, seconds in gaps.items() if seconds >= 1), "")
+    if len(rows) > 1:
+        del gaps["off"]  # The rows above a total show its schedule.
+    note = ", ".join(f"{gap} {span(seconds)}" for gap, seconds in gaps.items() if seconds >= 1)
     return (name, *figures(known), note)
 
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dualplane.schemas.api.history import MAX_EVENTS_A_PAGE
 from dualplane.schemas.codec import Value
-from dualplane.schemas.errors import suggest
+from dualplane.schemas.errors import InvalidInput, suggest
 
 _EVENT_TYPES = ("enter", "leave", "dwell", "cross", "camera")
 
@@ -56,7 +56,7 @@ class Question(Value):
         """A misspelt filter would let everything through."""
         for name in given:
             if name not in cls.model_fields:
-                raise ValueError(f"there is no parameter {name[:40]!r}; {suggest(name, cls.model_fields)}")
+                raise InvalidInput(f"there is no parameter {name[:40]!r}; {suggest(name, cls.model_fields)}")
         return given
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import math
 from collections.abc import AsyncIterator
 from typing import Any, Literal
 
@@ -118,6 +119,8 @@ class HistoryReader:
     ) -> dict[str, Any]:
         timezone = self._records.of(SiteRecord).get("site", SiteRecord()).timezone
         since, until = read_period(question.since, question.until, now, time_zone(timezone), default=default)
+        if default == "day" and math.isclose(until, now, rel_tol=0, abs_tol=0.01):
+            until = END_OF_TIME  # The history stops at its own now, and can then tell that a spell goes on.
         return {"streams": streams, "since": since, "until": until, "timezone": timezone}
 
     async def _ask(self, topic: str, query: HistoryQuery, caller: Caller) -> bytes:

@@ -51,6 +51,7 @@ COUNTS = Counts(
         hour("2026-05-04T08:00+02:00", zone="porch", down_s=3600),
         hour("2026-05-04T09:00+02:00", zone="porch", down_s=720, **visits(12, 4.5)),
         hour("2026-05-04T10:00+02:00", zone="porch", **visits(36, 60)),
+        hour("2026-05-04T11:00+02:00", zone="porch", off_s=3600),
     ],
     occupancy=[ZoneOccupancy(stream="shop/door", zone="porch", objects=2)],
 )
@@ -67,11 +68,11 @@ def test_a_gap_in_the_counts_never_reads_as_zero(shown):
         "",
         "shop/door, zone porch (2 inside now)",
         "HOUR              ENTERED  LEFT  INSIDE  PEAK  STAY   LONGEST",
-        "2026-05-04 06:00  off",
         "2026-05-04 07:00  0        0     0.0     0     -      -",
         "2026-05-04 08:00  down",
         "2026-05-04 09:00  12       12    1.2     3     4.5 s  14 s     down 12 min",
         "2026-05-04 10:00  36       36    3.6     9     60 s   3 min",
+        "2026-05-04 11:00  off",
         "total             48       48    1.6     9     46 s   3 min    down 72 min",
     ]
 

@@ -107,6 +107,12 @@ async def test_filters_and_times_reach_the_history_as_they_were_meant(site):
     assert (asked["types"], asked["zones"], asked["labels"]) == (["enter", "leave"], ["a"], ["tench, fish"])
 
 
+async def test_uptime_until_now_is_open_so_that_a_spell_can_be_ongoing(site):
+    for query in ("", "until=now"):
+        await site.get(f"/v1/uptime?{query}")
+    assert [(each["since"], each["until"] > NOW + 3600) for each in site.history.asked] == [(NOW - 34_200, True)] * 2
+
+
 async def test_an_age_does_not_shift_from_page_to_page(site):
     cursor = (await site.get("/v1/events?since=2h")).json()["next"]
     site.clock.now += 600
