@@ -110,7 +110,8 @@ _FAULTS: Rules = (
     (r"(the token is revoked here), .*", r"\1, and will be on the broker once that answers"),
     (r"(output \S+ keeps what it has not sent), since .*", r"\1; `dualplane output list` says why"),
     (r"the gateway(?:'s disk| cannot write) .*", f"the cluster cannot store this at the moment; {_TELL}"),
-    (r"the history took over .*|the links of tenant \S+ may have .* at once; .*", _SAME),
+    (r"the links of tenant \S+ may have .* at once; .*", _SAME),
+    (r"the history's database (did not answer in \S+ s; ask for a shorter period .*)", r"the history \1"),
     (r"(?i).*history.*", f"the cluster's history does not answer at the moment; {_TELL}"),
     (r".*outputs service.*", f"the cluster cannot reach its outputs at the moment; {_TELL}"),
     (r".*\bNATS\b.*", f"the cluster cannot store or look up changes at the moment; {_TELL}"),
@@ -152,6 +153,8 @@ def request_error(error: DualplaneError) -> DualplaneError:
         return NotFound("this token's tenant has been removed; ask the cluster's admin")
     if isinstance(error, NotFound) and line.startswith("RabbitMQ has no "):
         return NotFound(f"the broker has no such queue or tenant at the moment; {_TELL}")
+    if line.startswith("the history's database "):
+        return type(error)("the history cannot look for such a value; check the filters")
     return error
 
 

@@ -18,7 +18,6 @@ Answer = TypeVar("Answer", bound=HistoryAnswer)
 QUERY_TIMEOUT_S: Final = 20.0
 _CONNECT_TIMEOUT_S = 2.0
 _OUT_OF_REACH = "the history service does not answer; see `dualplane status --problems`, and try again"
-_TOO_SLOW = f"the history took over {QUERY_TIMEOUT_S:g} s to answer; ask for a shorter time or fewer streams"
 _NOT_KEPT = "this cluster keeps no history; unset DUALPLANE_KEEP_HISTORY, and run `dualplane serve history`"
 _WRONG_KEY = "the history service has another key; restart it with the gateway's DUALPLANE_HISTORY_KEY"
 
@@ -71,8 +70,6 @@ class HistoryClient:
             if reply.is_success:
                 return content
             error = ErrorBody.model_validate_json(content).error
-        except TimeoutError:
-            raise Unavailable(_OUT_OF_REACH if body is None else _TOO_SLOW) from None
         except (httpx.HTTPError, OSError, ValueError):
             raise Unavailable(_OUT_OF_REACH) from None
         if reply.status_code == httpx.codes.UNAUTHORIZED:

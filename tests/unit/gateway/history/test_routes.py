@@ -173,6 +173,19 @@ async def test_a_link_that_was_changed_or_has_ended_opens_nothing(site):
     assert site.history.asked == []
 
 
+@pytest.mark.parametrize(
+    ("status", "line", "told"),
+    [
+        (400, "refused a value: column db.series.label", "cannot look for such a value; check the filters"),
+        (503, "did not answer in 18 s; ask for a shorter period or fewer streams", "ask for a shorter period"),
+    ],
+)
+async def test_a_tenant_is_told_how_to_mend_a_question_but_nothing_of_the_database(site, status, line, told):
+    site.history.failure = JSONResponse({"error": f"the history's database {line}"}, status)
+    text = (await site.get("/v1/events")).text
+    assert (told in text, "database" in text, "db." in text) == (True, False, False)
+
+
 async def test_only_the_clusters_admin_is_told_what_is_wrong_with_the_history(site):
     site.history.failure = JSONResponse({"error": "cannot reach db.internal:5432; start it"}, 503)
     replies = [await site.get("/v1/events", "admin"), await site.get("/v1/events"), await site.get(link(), None)]
