@@ -1,8 +1,10 @@
 """Models that are uploaded in the dashboard, on the in-memory planes."""
 
+import asyncio
 import base64
 import hashlib
 
+from dualplane.gateway.state.models import ModelService
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from tests.support.api import bearer, create
 from tests.support.samples.models import jpeg
@@ -21,15 +23,22 @@ async def has_file(http, sha256):
     return (await http.head(f"/v1/model-files/{sha256}")).is_success
 
 
-async def test_an_uploaded_model_runs_outlasts_a_prune_and_is_removed_with_its_file(local, folder, http):
+async def test_an_uploaded_model_runs_outlasts_a_prune_and_is_removed_with_its_file(local, folder, http, monkeypatch):
+    async def discard_and_resolve(service, site):
+        discards.append(asyncio.create_task(http.delete(f"{FILES}/{sha256}")))
+        return await resolve_all(service, site)
+
+    discards, resolve_all = [], ModelService.resolve_all
     sha256 = await upload(http, (folder / "squares.onnx").read_bytes())
     names = "\r\n".join(["entrée", *(f"thing {number}" for number in range(79))]).encode("utf-16")
     labels = {"name": "names.txt", "base64": base64.b64encode(names).decode()}
-    added = await http.post(MODELS, json={"name": "mine", "sha256": sha256, "labels_file": labels})
+    with monkeypatch.context() as patch:  # As a page does that is closed while its model is tried.
+        patch.setattr(ModelService, "resolve_all", discard_and_resolve)
+        added = await http.post(MODELS, json={"name": "mine", "sha256": sha256, "labels_file": labels})
     assert (added.json()["decoder"], added.json()["finds"][0]) == ("yolox", "entrée")
 
     assert (await apply(local, folder, BASE, prune=True)).changes == []
-    await http.delete(f"{FILES}/{sha256}")
+    assert (await discards[0]).status_code == 204
     result = await http.post("/v1/infer?model=mine", content=jpeg((255, 255, 255)))
     assert result.json()["detections"][0]["label"] == "entrée"
 

@@ -64,11 +64,17 @@ class ModelUploadService:
         self._records = writer.records
         self._models = models
         self._folder = folder
+        self._adding = asyncio.Lock()
+        """A file is not discarded while it is being tried."""
 
     def views(self) -> list[ModelView]:
         return [self._view(model) for _, model in sorted(self._records.of(ModelRecord).items())]
 
     async def add(self, new: NewModel) -> ModelView:
+        async with self._adding:
+            return self._view(await self._add(new))
+
+    async def _add(self, new: NewModel) -> ModelRecord:
         await self._writer.refresh()
         self._check_name_is_free(new.name)
         spec = ModelSpec(source=UPLOADED_MODEL_PREFIX + new.sha256, **new.options.given | _labels(new))
@@ -79,10 +85,8 @@ class ModelUploadService:
         record = resolved[new.name].model_copy(update={"from_site": False})
         async with self._writer.editing():
             self._check_name_is_free(new.name)
-            if not self._folder.path(new.sha256).exists():
-                raise NotFound("the model's file was discarded meanwhile; upload it again")
             await self._writer.perform(Step(None, record))
-        return self._view(record)
+        return record
 
     async def remove(self, name: str) -> None:
         async with self._writer.editing():
@@ -100,7 +104,7 @@ class ModelUploadService:
 
     async def discard(self, sha256: str) -> None:
         """Deletes a file, unless a model has it."""
-        async with self._writer.editing():
+        async with self._adding, self._writer.editing():
             if all(model.sha256 != sha256 for model in self._records.of(ModelRecord).values()):
                 await asyncio.to_thread(self._folder.path(sha256).unlink, missing_ok=True)
 

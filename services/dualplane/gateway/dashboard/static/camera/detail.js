@@ -101,7 +101,8 @@ export class Detail {
     patch(byId("detail-state"), stream ? state(stream.tone, stream.word) : state("idle", "Not in the cluster"));
     patch(byId("detail-facts"), stream && facts(stream, camera, explanation));
     this.#dialog.classList.toggle("is-drawing", editing !== null);
-    patch(byId("detail-settings"), stream && camera && settings(camera, this.#session.may_edit ? this.#actions() : null));
+    const actions = this.#session.may_edit ? this.#actions() : null;
+    patch(byId("detail-settings"), stream && camera && settings(camera, actions));
   }
 
   #actions() {
@@ -141,7 +142,8 @@ export class Detail {
       this.#refresh();
       if (this.#shown?.name === name) this.close();
     };
-    ask({ title: `Remove the ${noun} “${shortName(name)}”?`, text: AFTER_REMOVAL[noun], verb: `Remove ${noun}`, action });
+    const title = `Remove the ${noun} “${shortName(name)}”?`;
+    ask({ title, text: AFTER_REMOVAL[noun], verb: `Remove ${noun}`, action });
   }
 
   async #afterEdit() {

@@ -24,7 +24,7 @@ export function regionsOverlay(regions, ratio, { occupied = {}, crossings = {} }
   ];
 }
 
-/** An arrow across a line's middle, the way of a `left_to_right` crossing. Each count is on the side that it leads to. */
+/** An arrow across a line, the way of a `left_to_right` crossing. A count is on the side that it leads to. */
 export function direction([[x1, y1], [x2, y2]], ratio, counts) {
   const angle = Math.atan2((x2 - x1) * ratio, y1 - y2);
   const words = (side, text, number) => {

@@ -27,7 +27,8 @@ const heading = (title, ...buttons) => h("div", { class: "section-head" }, h("h3
 const button = (word, onclick, more = {}) => h("button", { class: "small", onclick, ...more }, word);
 
 function regions(camera, actions) {
-  const draw = (kind) => button(`Draw a ${shapeOf(kind)}`, () => actions.draw(kind, null), { id: openerId(kind, null) });
+  const draw = (kind) =>
+    button(`Draw a ${shapeOf(kind)}`, () => actions.draw(kind, null), { id: openerId(kind, null) });
   const items = KINDS.flatMap((kind) => Object.keys(camera[kind]).map((name) => region(camera, kind, name, actions)));
   return h(
     "section",

@@ -32,7 +32,7 @@ export const streamPath = (stream) => stream.split("/").map(encodeURIComponent).
 export const cameraPath = (stream, ...below) =>
   ["dashboard/api/cameras", streamPath(stream), ...below.map(encodeURIComponent)].join("/");
 
-export async function call(method, path, { body, timeoutS = TIMEOUT_S, signal } = {}) {
+export async function call(method, path, { body, timeoutS = TIMEOUT_S, signal, keepalive } = {}) {
   let response, text;
   try {
     response = await fetch(path, {
@@ -40,6 +40,7 @@ export async function call(method, path, { body, timeoutS = TIMEOUT_S, signal } 
       headers: { Authorization: `Bearer ${token.get()}`, "Content-Type": "application/json" },
       body: body && JSON.stringify(body),
       cache: "no-store",
+      keepalive,
       signal: AbortSignal.any([AbortSignal.timeout(timeoutS * 1000), signal].filter(Boolean)),
     });
     text = await response.text();

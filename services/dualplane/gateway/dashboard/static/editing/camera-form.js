@@ -68,8 +68,8 @@ export class CameraForm {
       sensitivity: inPercent(settings.sensitivity),
       pictures: settings.pictures,
     });
-    const ownThresholds = Object.entries(settings.label_thresholds).map(([label, least]) => `${label} ${percent(least)}`);
-    patch(byId("own-thresholds"), ownThresholds.length > 0 && `Except for ${ownThresholds.join(", ")}.`);
+    const own = Object.entries(settings.label_thresholds).map(([label, least]) => `${label} ${percent(least)}`);
+    patch(byId("own-thresholds"), own.length > 0 && `Except for ${own.join(", ")}.`);
     patch(byId("edit-camera-title"), `Edit ${shortName(stream)}`);
     this.#showFields();
     this.#dialog.showModal();

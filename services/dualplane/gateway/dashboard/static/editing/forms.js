@@ -38,7 +38,7 @@ export function onSlowSubmit(form, work) {
       clearInterval(timer);
       progress.hidden = true;
       patch(progress);
-      requestAnimationFrame(() => error.textContent && error.scrollIntoView({ block: "nearest" }));
+      requestAnimationFrame(() => error.textContent && form.lastElementChild.scrollIntoView({ block: "nearest" }));
     }
   });
 }

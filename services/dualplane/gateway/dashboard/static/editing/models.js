@@ -2,7 +2,7 @@
 
 import { byId, h, patch } from "../common/dom.js";
 import { count, counted, sentence } from "../common/format.js";
-import { EDIT_TIMEOUT_S, call, upload } from "../common/gateway.js";
+import { call, upload } from "../common/gateway.js";
 import { quiet, row } from "../common/parts.js";
 import { SLOW_TIMEOUT_S, onSlowSubmit, resetOnClose } from "./forms.js";
 import { ask } from "./question.js";
@@ -42,6 +42,7 @@ export class ModelsDialog {
       patch(byId("model-added"));
       this.#discard();
     });
+    addEventListener("pagehide", () => this.#discard());
     onSlowSubmit(this.#form, (_, task) => this.#add(fields, task));
   }
 
@@ -54,18 +55,19 @@ export class ModelsDialog {
 
   async #add(fields, { signal, report }) {
     const [file] = fields.file.files;
+    const size = `${mebibytes(file.size)} MiB`;
     const name = fields.model.value.trim();
     const given = OPTIONS.map((key) => [key, fields[key].value.trim()]).filter(([, value]) => value);
     const body = { name, options: Object.fromEntries(given), labels_file: await labelsFile(fields.names.files[0]) };
     if (!file.size) throw new Error(`${file.name} is empty; choose an ONNX file.`);
     if (file.size > this.#mostBytes) {
-      throw new Error(`${file.name} has ${mebibytes(file.size)} MiB, and a model may have ${mebibytes(this.#mostBytes)}.`);
+      throw new Error(`${file.name} has ${size}, and a model may have ${mebibytes(this.#mostBytes)} MiB at most.`);
     }
     if (this.#uploaded?.file !== file) {
       this.#discard();
       report("Uploading", 0);
       await Promise.all([this.#discarding, undone(modelPath(name))]); // Either may delete the very same file.
-      const sent = (bytes) => report(`Uploading, ${mebibytes(bytes)} of ${mebibytes(file.size)} MiB`, bytes / file.size);
+      const sent = (bytes) => report(`Uploading, ${mebibytes(bytes)} of ${size}`, bytes / file.size);
       this.#uploaded = { file, ...(await upload("dashboard/api/model-files", file, { signal, sent })) };
     }
     report("Loading the model and trying it on pictures");
@@ -90,12 +92,13 @@ export class ModelsDialog {
     if (!this.#uploaded) return;
     const path = `dashboard/api/model-files/${this.#uploaded.sha256}`;
     this.#uploaded = null;
-    this.#discarding = call("DELETE", path, { timeoutS: EDIT_TIMEOUT_S }).catch(() => {});
+    this.#discarding = call("DELETE", path, { timeoutS: SLOW_TIMEOUT_S, keepalive: true }).catch(() => {});
   }
 
   async #list() {
+    const list = (models) => h("ul", { class: "list" }, models.map((each) => this.#item(each)));
     const content = await call("GET", "dashboard/api/models").then(
-      (models) => (models.length ? h("ul", { class: "list" }, models.map((each) => this.#item(each))) : quiet("None yet.")),
+      (models) => (models.length ? list(models) : quiet("None yet.")),
       (error) => h("p", { class: "error" }, sentence(error.message)),
     );
     patch(byId("model-list"), content);
@@ -109,17 +112,18 @@ export class ModelsDialog {
         text: "Its file is deleted from the gateway.",
         verb: "Remove model",
         action: async () => {
-          await call("DELETE", modelPath(name), { timeoutS: EDIT_TIMEOUT_S });
+          await call("DELETE", modelPath(name), { timeoutS: SLOW_TIMEOUT_S });
           this.#refresh();
           await this.#list();
         },
       });
-    const button = h("button", { class: "small danger", "aria-label": `Remove model ${name}`, onclick: remove }, "Remove");
+    const label = `Remove model ${name}`;
+    const button = h("button", { class: "small danger", "aria-label": label, onclick: remove }, "Remove");
     const facts = [
       model.from_site ? "from the site file" : model.is_uploaded ? "uploaded" : "from the catalog",
       decoder,
       finds?.length && counted(finds.length, "label"),
-      users.length > 1 ? `used by ${users[0]} and ${count(users.length - 1)} more` : users.length && `used by ${users[0]}`,
+      users.length && `used by ${users[0]}${users.length > 1 ? ` and ${count(users.length - 1)} more` : ""}`,
     ];
     return h(
       "li",
@@ -133,7 +137,7 @@ export class ModelsDialog {
 /** As bytes, since the gateway knows more encodings than the page does. */
 async function labelsFile(file) {
   if (!file) return null;
-  if (file.size > MOST_LABELS_BYTES) throw new Error(`${file.name} is too large; give a text file with one label a line.`);
+  if (file.size > MOST_LABELS_BYTES) throw new Error(`${file.name} is too large; give one with a label a line.`);
   const bytes = new Uint8Array(await file.arrayBuffer());
   return { name: file.name, base64: btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join("")) };
 }

@@ -68,7 +68,8 @@ export class RegionForm {
     const isInFile = name !== null && camera.origins[kind][name] !== "drawn";
     showFor(this.#form, shape, name === null && "new", isInFile && "file");
     patch(byId("region-title"), name === null ? `New ${shape}` : `Edit the ${shape} “${name}”`);
-    patch(byId("schedule-zone"), camera.timezone ? `Times are in ${camera.timezone}.` : "It needs a timezone in the site file.");
+    const { timezone } = camera;
+    patch(byId("schedule-zone"), timezone ? `Times are in ${timezone}.` : "It needs a timezone in the site file.");
     patch(this.#form.elements.save, `Save ${shape}`);
     this.#form.hidden = false;
     this.#sheet.show(picture.stage, shape, region.points);

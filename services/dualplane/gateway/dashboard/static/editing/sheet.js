@@ -13,7 +13,12 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 const within = (share) => Number(Math.min(Math.max(share, 0), 1).toFixed(3));
 
 export class Sheet {
-  #element = svg("svg", { class: "overlay sheet", tabindex: 0, role: "application", "aria-describedby": "region-help" });
+  #element = svg("svg", {
+    class: "overlay sheet",
+    tabindex: 0,
+    role: "application",
+    "aria-describedby": "region-help",
+  });
   #earlier = [];
   #cursor = [0.5, 0.5];
   #selected = null;
