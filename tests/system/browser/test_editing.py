@@ -21,6 +21,7 @@ def tidy(api, page, errors):
     """The page may ask once more after a camera that was removed, so a 404 is no error here."""
     before = stream_names(api)
     yield
+    page.close()
     tolerate(errors, "404")
     for name in stream_names(api) - before:
         api.delete(f"/v1/streams/{name}").raise_for_status()
