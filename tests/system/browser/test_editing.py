@@ -55,7 +55,7 @@ def open_camera(page, name):
 
 
 def place_on(detail, x, y):
-    box = detail.locator(".stage").bounding_box()
+    box = detail.locator("#detail-picture .stage").bounding_box()
     return box["x"] + x * box["width"], box["y"] + y * box["height"]
 
 
@@ -97,16 +97,16 @@ def test_a_camera_is_added_given_a_zone_for_all_labels_and_removed_after_a_quest
     form.get_by_label("Source").fill(str(frames))
     expect(form.get_by_role("alert")).to_be_empty()
     board.keyboard.press("Enter")
-    expect(detail.locator(".box")).to_have_count(1)
+    expect(detail.locator("#detail-picture .box")).to_have_count(1)
 
     press(detail, "Draw a zone")
     click_on(detail, *TRIANGLE[:2])
     detail.get_by_label("Name").fill("step")
     detail.get_by_label("Labels").fill("all")
     press(detail, "Save zone")
-    expect(detail.get_by_role("alert")).to_contain_text("three corners")
+    expect(detail.locator("#region-form .error")).to_contain_text("three corners")
     click_on(detail, TRIANGLE[2])
-    expect(detail.get_by_role("alert")).to_be_empty()
+    expect(detail.locator("#region-form .error")).to_be_empty()
     detail.get_by_role("application").focus()
     for key in [*["Shift+ArrowDown"] * 7, "Enter"]:
         board.keyboard.press(key)
@@ -153,7 +153,7 @@ def test_a_slow_add_shows_progress_and_when_cancelled_makes_no_camera_and_spares
 def test_a_zones_corners_are_moved_added_and_removed_and_its_other_keys_stay(board, api, add_yard):
     add_yard(zones={"step": {"points": TRIANGLE, "anchor": "centre", "dwell": 90}})
     detail = open_camera(board, "yard")
-    expect(detail.locator(".box")).to_have_count(1)
+    expect(detail.locator("#detail-picture .box")).to_have_count(1)
     press(detail, "Edit zone step")
     expect(detail.get_by_label("Dwell")).to_have_value("90s")
 
@@ -184,7 +184,7 @@ def test_lines_and_masks_are_drawn_edited_and_removed_and_escape_ends_only_the_d
 
     add_yard()
     detail = open_camera(board, "yard")
-    expect(detail.locator(".box")).to_have_count(1)
+    expect(detail.locator("#detail-picture .box")).to_have_count(1)
     for _ in range(2):
         press(detail, "Draw a mask")
         click_on(detail, (0.5, 0.5))
@@ -205,7 +205,7 @@ def test_lines_and_masks_are_drawn_edited_and_removed_and_escape_ends_only_the_d
     detail.get_by_label("Name").fill("tree")
     detail.get_by_label("Hides").select_option("Only motion")
     press(detail, "Save mask")
-    expect(detail.locator(".mask-name")).to_have_text("tree (motion)")
+    expect(detail.locator("#detail-picture .mask-name")).to_have_text("tree (motion)")
     assert np.allclose(api.get(YARD).json()["lines"]["gate"]["points"], [(0.5, 0.1), (0.5, 0.9)], atol=0.005)
 
     for shape, name in (("line", "gate"), ("mask", "tree")):
@@ -225,13 +225,13 @@ def test_a_camera_that_sends_no_next_frame_opens_with_its_last_and_shows_a_new_z
 
         board.reload()
         detail = open_camera(board, "yard")
-        expect(detail.locator(".box")).to_have_count(1)
-        expect(detail.locator(".note")).to_contain_text(re.compile(r"\d+ s old"))
+        expect(detail.locator("#detail-picture .box")).to_have_count(1)
+        expect(detail.locator("#detail-picture .note")).to_contain_text(re.compile(r"\d+ s old"))
         press(detail, "Draw a zone")
         click_on(detail, *TRIANGLE)
         detail.get_by_label("Name").fill("step")
         press(detail, "Save zone")
-        expect(detail.locator(".shape-name")).to_have_text("step")
+        expect(detail.locator("#detail-picture .shape-name")).to_have_text("step")
         press(detail, "Close")
         expect(board.locator(".tile .shape-name").filter(has_text="step")).to_be_visible()
 
