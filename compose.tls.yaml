@@ -1,4 +1,4 @@
-# TLS for the gateway and both brokers, on the same ports. In .env:
+# TLS for the gateway, the history and both brokers, on the same ports. In .env:
 #   COMPOSE_FILE=compose.yaml:compose.tls.yaml
 #   DUALPLANE_CERTIFICATES=FOLDER, which has ca.pem, cert.pem and key.pem
 
@@ -38,11 +38,23 @@ services:
       DUALPLANE_TLS_KEY: /run/secrets/key.pem
       DUALPLANE_AMQP_ADMIN_URL: https://rabbitmq:15671
       DUALPLANE_CLIENT_AMQP_URL: amqps://{host}:${DUALPLANE_AMQP_PORT:-5672}
+      DUALPLANE_HISTORY_URL: https://history-data:8472
+
+  history:
+    environment:
+      <<: *trust
+      DUALPLANE_TLS_CERT: /run/secrets/cert.pem
+      DUALPLANE_TLS_KEY: /run/secrets/key.pem
+
+  outputs:
+    environment:
+      <<: *trust
+      DUALPLANE_HISTORY_URL: https://history-data:8472
+      DUALPLANE_PUBLIC_URL: ${DUALPLANE_PUBLIC_URL:-https://${DUALPLANE_DATA_ADDRESS:-127.0.0.1}:${DUALPLANE_PORT:-8470}}
 
   scheduler: {environment: *trust}
   migrator: {environment: *trust}
   predictor: {environment: *trust}
-  outputs: {environment: *trust}
   ingest: *with-files
   worker: *with-files
   worker-gpu: *with-files

@@ -43,6 +43,7 @@ services:
       - secrets-admin:/secrets/admin
       - secrets-gateway:/secrets/gateway
       - secrets-grafana:/secrets/grafana
+      - secrets-history:/secrets/history
       - secrets-ingest:/secrets/ingest
       - secrets-invite:/secrets/invite
       - secrets-migrator:/secrets/migrator
@@ -61,7 +62,7 @@ services:
     command: [sh, /etc/dualplane/supervise, nats.conf]
     user: "10001:10001"
     # Raise it when a role is added to users.conf, so that an upgrade restarts NATS.
-    labels: {dualplane.users-version: "2"}
+    labels: {dualplane.users-version: "3"}
     mem_limit: 1g
     networks: [management]
     ports: ["${DUALPLANE_MANAGEMENT_ADDRESS:-127.0.0.1}:${DUALPLANE_NATS_PORT:-4222}:4222"]
@@ -126,6 +127,7 @@ services:
       DUALPLANE_ADMIN_TOKEN: ${DUALPLANE_ADMIN_TOKEN:-}
       DUALPLANE_ADMIN_TOKEN_FILE: /run/admin/dualplane_token
       DUALPLANE_BROKERS_DIR: /brokers
+      DUALPLANE_HISTORY_URL: http://history-data:8472
     networks:
       management:
       # `gateway` may resolve to either network, and model files belong on this one.
@@ -174,9 +176,71 @@ services:
   outputs:
     extends: {file: docker/base.yaml, service: service}
     command: [outputs]
+    environment:
+      DUALPLANE_HISTORY_URL: http://history-data:8472
+      DUALPLANE_PUBLIC_URL: ${DUALPLANE_PUBLIC_URL:-http://${DUALPLANE_DATA_ADDRESS:-127.0.0.1}:${DUALPLANE_PORT:-8470}}
     networks: [management, data]
     volumes: ["secrets-outputs:/run/secrets:ro", "outputs:/var/lib/dualplane"]
     depends_on: *after-brokers
+
+  history:
+    extends: {file: docker/base.yaml, service: service}
+    entrypoint: [serve-history]
+    environment:
+      DATA_NETWORK: ${COMPOSE_PROJECT_NAME}_data
+      DUALPLANE_HISTORY_DATABASE: ${DUALPLANE_HISTORY_DATABASE:-}
+    networks:
+      management:
+      data: {aliases: [history-data]}
+      database:
+    volumes:
+      - secrets-history:/run/secrets:ro
+      - secrets-history-postgres:/run/postgres:ro
+      - history:/var/lib/dualplane
+    depends_on:
+      <<: *after-brokers
+      postgres-login: {condition: service_completed_successfully, required: false}
+
+  # From its first run on, the history is in `postgres`. See docs/guides/deployment.md.
+  postgres-login:
+    extends: {file: docker/base.yaml, service: dualplane}
+    profiles: [postgres]
+    entrypoint: [python, /opt/tools/postgres_login.py]
+    restart: "no"
+    user: "0:0"
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    network_mode: none
+    volumes:
+      - secrets-postgres:/secrets/postgres
+      - secrets-history-postgres:/secrets/history-postgres
+    depends_on: *after-secrets
+
+  postgres:
+    extends: {file: docker/base.yaml, service: daemon}
+    profiles: [postgres]
+    image: ${DUALPLANE_POSTGRES_IMAGE:-postgres:17}
+    user: "999:999"
+    environment:
+      POSTGRES_USER: dualplane
+      POSTGRES_DB: history
+      POSTGRES_PASSWORD_FILE: /run/secrets/password
+      PGDATA: /var/lib/postgresql/data
+    tmpfs: ["/var/run/postgresql:mode=1777"]
+    shm_size: 256m
+    networks: [database]
+    volumes:
+      - secrets-postgres:/run/secrets:ro
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # By TCP, since the server that sets a new database up listens only on its socket.
+      test: [CMD, pg_isready, --quiet, --host=127.0.0.1, --username=dualplane, --dbname=history]
+      interval: 5s
+      timeout: 10s
+      start_period: 5m
+    stop_signal: SIGINT
+    stop_grace_period: 1m
+    depends_on:
+      postgres-login: {condition: service_completed_successfully}
 
   worker:
     extends: {file: docker/base.yaml, service: worker}
@@ -281,14 +345,17 @@ services:
 networks:
   management:
   data:
+  database: {internal: true}
   monitoring:
 
 volumes:
   gateway:
   grafana:
+  history:
   ingest:
   nats:
   outputs:
+  postgres:
   predictor:
   prometheus:
   rabbitmq:
@@ -298,11 +365,14 @@ volumes:
   secrets-admin:
   secrets-gateway:
   secrets-grafana:
+  secrets-history:
+  secrets-history-postgres:
   secrets-ingest:
   secrets-invite:
   secrets-migrator:
   secrets-nats:
   secrets-outputs:
+  secrets-postgres:
   secrets-predictor:
   secrets-rabbitmq:
   secrets-runner:

@@ -6,7 +6,7 @@ groups:
         expr: >-
           absent(dualplane_ready{role="gateway"}) or absent(dualplane_ready{role="scheduler"})
           or absent(dualplane_ready{role="migrator"}) or absent(dualplane_ready{role="ingest"})
-          or absent(dualplane_ready{role="outputs"})
+          or absent(dualplane_ready{role="outputs"}) or absent(dualplane_ready{role="history"})
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -8,7 +8,7 @@ scrape_configs:
   - job_name: dualplane
     # Docker answers a service's name with the address of each of its containers, however far it is scaled.
     dns_sd_configs:
-      - names: [gateway, scheduler, migrator, predictor, ingest, outputs, worker, worker-gpu, runner, runner-gpu]
+      - names: [gateway, scheduler, migrator, predictor, ingest, outputs, history, worker, worker-gpu, runner, runner-gpu]
         type: A
         port: 9470
         refresh_interval: 10s

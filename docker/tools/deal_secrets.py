@@ -37,7 +37,8 @@ NAMES = (
     "files_token",
     "grafana_password",
 )
-KEYS = ("cameras_key", "outputs_key", "jobs_key")
+KEYS = ("cameras_key", "outputs_key", "jobs_key", "history_key")
+HISTORY_CERTIFICATE = ("history_cert.pem", "history_key.pem")
 # Those of the published images, and the owner of Docker's socket.
 UIDS = {"rabbitmq": 999, "grafana": 472, "runner": 0}
 USER = "dualplane"
@@ -45,11 +46,17 @@ USER = "dualplane"
 Files = dict[str, str]
 
 
-def keep_secrets(folder: Path) -> Files:
+def keep_secrets(folder: Path, *, tls: bool) -> Files:
     files = {name: folder / name for name in (*NAMES, *KEYS)}
     kept = {name: file.read_text() if file.exists() else secrets.token_hex(24) for name, file in files.items()}
     if ADMIN_TOKEN.exists():
         kept["admin_token"] = ADMIN_TOKEN.read_text().strip() or kept["admin_token"]
+    if tls:
+        from history_certificate import new_certificate  # Here, since kubernetes_secrets.py runs without libraries.
+
+        pair = [folder / name for name in HISTORY_CERTIFICATE]
+        texts = [file.read_text() for file in pair] if all(map(Path.exists, pair)) else new_certificate()
+        kept.update(zip(HISTORY_CERTIFICATE, texts, strict=True))
     fill(folder, 0, kept)
     return kept
 
@@ -102,17 +109,24 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
     )
     files = {"dualplane_files_token": kept["files_token"]}
     data = files | {"dualplane_amqp_url": f"{amqp}://{USER}:{kept['amqp_password']}@rabbitmq:5672"}
+    # History and outputs derive their logins on RabbitMQ from their keys.
+    no_login = {"dualplane_amqp_url": f"{amqp}://rabbitmq:5672"}
+    history_tls, trust_history = {}, {}
+    if certificates:
+        history_tls = {"cert.pem": kept["history_cert.pem"], "key.pem": kept["history_key.pem"]}
+        trust_history = {"ca.pem": f"{certificates['ca.pem']}\n{kept['history_cert.pem']}"}
+    admin_token = {"dualplane_admin_token": kept["admin_token"]}
     return {
         "nats": certificates | {"passwords.conf": passwords},
         "rabbitmq": certificates | rabbitmq_files(kept),
         **{role: control[role] for role in ("extender", "migrator", "predictor", "scheduler")},
         "ingest": control["ingest"] | data,
-        # It derives its login on RabbitMQ from its key.
-        "outputs": control["outputs"] | {"dualplane_amqp_url": f"{amqp}://rabbitmq:5672"},
+        "history": control["history"] | no_login | history_tls,
+        "outputs": control["outputs"] | no_login | trust_history,
         "worker": control["worker"] | data,
         "runner": control["runner"] | files,
         "invite": control["worker"] | data | {"runner_nats_url": control["runner"]["dualplane_nats_url"]},
-        "gateway": certificates | control["gateway"] | data | {"dualplane_admin_token": kept["admin_token"]},
+        "gateway": certificates | control["gateway"] | data | admin_token | trust_history,
         "admin": trust | {"dualplane_token": kept["admin_token"]},
         "grafana": {"password": kept["grafana_password"]},
     }
@@ -122,8 +136,9 @@ def keys_by_volume(kept: Files) -> dict[str, Files]:
     """A key goes only to those who must read what it seals."""
     readers = {
         "gateway": KEYS,
+        "history": ("history_key",),
         "ingest": ("cameras_key",),
-        "outputs": ("outputs_key",),
+        "outputs": ("outputs_key", "history_key"),
         "runner": ("jobs_key",),
         "invite": ("jobs_key",),
     }
@@ -131,9 +146,10 @@ def keys_by_volume(kept: Files) -> dict[str, Files]:
 
 
 def main() -> None:
-    kept = keep_secrets(VOLUMES / "all")
+    certificates = read_certificates()
+    kept = keep_secrets(VOLUMES / "all", tls=bool(certificates))
     keys = keys_by_volume(kept)
-    for volume, files in hands(kept, read_certificates()).items():
+    for volume, files in hands(kept, certificates).items():
         if volume != "extender":  # Only Kubernetes runs one.
             fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files | keys.get(volume, {}))
     link = VOLUMES / "gateway" / "dualplane_admin_token"

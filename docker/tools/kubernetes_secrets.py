@@ -15,14 +15,18 @@ def main() -> None:
         sys.exit("error: this prints passwords; add `| kubectl create -f -`")
     passwords = {name: secrets.token_hex(24) for name in NAMES}
     dealt = hands(passwords, certificates={})
-    # These three are apart from the rest, so that a cluster that lacks only some of them gets those from a second run.
-    # NATS reads this password from a variable, where it needs its quotes as it would in the file.
-    outputs = dealt.pop("outputs") | {"nats_password": f'"{passwords["nats_outputs_password"]}"'}
-    dealt["nats"]["passwords.conf"] = re.sub("DUALPLANE_OUTPUTS_PASSWORD.*\n", "", dealt["nats"]["passwords.conf"])
+    # Each Secret from here on is whole by itself, so a cluster that lacks some gets those from a second run.
+    own = {role: dealt.pop(role) for role in ("history", "outputs")}
+    for role, files in own.items():
+        # NATS reads this password from a variable, where it needs its quotes as it would in the file.
+        files["nats_password"] = f'"{passwords[f"nats_{role}_password"]}"'
+        line = f"DUALPLANE_{role.upper()}_PASSWORD.*\n"
+        dealt["nats"]["passwords.conf"] = re.sub(line, "", dealt["nats"]["passwords.conf"])
     dealt["keys"] = {key.removesuffix("_key"): secrets.token_hex(24) for key in KEYS}
+    own["history"]["dualplane_history_key"] = dealt["keys"].pop("history")
     urls = {role: files.pop("dualplane_nats_url") for role, files in dealt.items() if "dualplane_nats_url" in files}
     dealt["nats-users"] = dealt.pop("nats") | {role: url for role, url in urls.items() if role not in _NOT_RUN}
-    dealt["outputs"] = outputs
+    dealt |= own
     items = [
         {
             "apiVersion": "v1",

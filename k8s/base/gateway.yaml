@@ -28,6 +28,7 @@ spec:
             - {name: DUALPLANE_HOST, value: 0.0.0.0}
             - {name: DUALPLANE_AMQP_ADMIN_URL, value: "http://rabbitmq:15672"}
             - {name: DUALPLANE_CLIENT_AMQP_URL, value: "amqp://rabbitmq.dualplane.svc:5672"}
+            - {name: DUALPLANE_HISTORY_URL, value: "http://history:8472"}
             # Replaces the generated one; see docs/guides/access.md.
             - name: DUALPLANE_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: admin-token, key: token, optional: true}}
@@ -44,7 +45,11 @@ spec:
         - name: secrets
           secret: {secretName: secrets-gateway}
         - name: keys
-          secret: {secretName: secrets-keys, defaultMode: 0440}
+          projected:
+            defaultMode: 0440
+            sources:
+              - secret: {name: secrets-keys}
+              - secret: {name: secrets-history, items: [{key: dualplane_history_key, path: history}]}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

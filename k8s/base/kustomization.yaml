@@ -11,6 +11,7 @@ resources:
   - control.yaml
   - ingest.yaml
   - outputs.yaml
+  - history.yaml
   - site.yaml
   - extender.yaml
   - extender-roles.yaml

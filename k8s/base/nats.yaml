@@ -27,6 +27,8 @@ spec:
             # Not in passwords.conf, since an existing cluster's Secrets cannot change.
             - name: DUALPLANE_OUTPUTS_PASSWORD
               valueFrom: {secretKeyRef: {name: secrets-outputs, key: nats_password}}
+            - name: DUALPLANE_HISTORY_PASSWORD
+              valueFrom: {secretKeyRef: {name: secrets-history, key: nats_password}}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}

@@ -22,7 +22,7 @@ spec:
             matchExpressions:
               - key: app.kubernetes.io/name
                 operator: In
-                values: [extender, gateway, ingest, migrator, outputs, predictor, scheduler, worker]
+                values: [extender, gateway, history, ingest, migrator, outputs, predictor, scheduler, worker]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -32,7 +32,7 @@ spec:
     matchExpressions:
       - key: app.kubernetes.io/name
         operator: In
-        values: [extender, migrator, predictor, scheduler, worker]
+        values: [extender, history, migrator, predictor, scheduler, worker]
   policyTypes: [Egress]
   egress:
     - ports: [{port: 4222}]
@@ -59,7 +59,8 @@ spec:
     - ports: [{port: 5672}]
       from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/name: outputs}
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [history, outputs]}
     - ports: [{port: 15672}]
       from:
         - podSelector:
@@ -79,6 +80,25 @@ spec:
         - podSelector:
             matchExpressions:
               - {key: app.kubernetes.io/name, operator: In, values: [gateway, rabbitmq]}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: history}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: history}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 8472}]
+      from:
+        - podSelector:
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [gateway, outputs]}
+  egress:
+    - ports: [{port: 5672}]
+      to:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: rabbitmq}
 ---
 # Model downloads, cameras and outputs' endpoints may be anywhere. These services are on both planes anyway.
 apiVersion: networking.k8s.io/v1

@@ -15,6 +15,8 @@ spec:
         - name: main
           image: dualplane:cpu
           args: [serve, outputs]
+          env:
+            - {name: DUALPLANE_HISTORY_URL, value: "http://history:8472"}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
             limits: {memory: 1Gi}
@@ -25,10 +27,11 @@ spec:
         - name: secrets
           secret: {secretName: secrets-outputs}
         - name: keys
-          secret:
-            secretName: secrets-keys
+          projected:
             defaultMode: 0440
-            items: [{key: outputs, path: outputs}]
+            sources:
+              - secret: {name: secrets-keys, items: [{key: outputs, path: outputs}]}
+              - secret: {name: secrets-history, items: [{key: dualplane_history_key, path: history}]}
   # The counts, and up to 32 MiB of rejected messages for each output.
   volumeClaimTemplates:
     - metadata: {name: data}

@@ -5,6 +5,6 @@ patches:
   - path: confined.yaml
     target: {kind: Deployment|StatefulSet}
   - path: service.yaml
-    target: {kind: Deployment|StatefulSet, name: extender|gateway|ingest|migrator|outputs|predictor|scheduler|worker-.*}
+    target: {kind: Deployment|StatefulSet, name: extender|gateway|history|ingest|migrator|outputs|predictor|scheduler|worker-.*}
   - patch: '[{"op": "replace", "path": "/spec/template/spec/automountServiceAccountToken", "value": true}]'
     target: {kind: Deployment, name: extender}

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 from tests.support.compose.tools import DEBIAN, PROGRAMS, program, run
 
@@ -10,9 +11,18 @@ IMAGES = {
     "DUALPLANE_BASE_IMAGE": "stand-in/python",
     "DUALPLANE_NATS_IMAGE": "stand-in/nats",
     "DUALPLANE_RABBITMQ_IMAGE": "stand-in/rabbitmq",
+    "DUALPLANE_POSTGRES_IMAGE": "stand-in/postgres",
     "DUALPLANE_PROMETHEUS_IMAGE": "stand-in/prometheus",
 }
 _SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
+_START_POSTGRES = """#!/bin/sh -e
+if [ ! -s "$PGDATA/PG_VERSION" ]; then
+    initdb --username="$POSTGRES_USER" --pwfile="$POSTGRES_PASSWORD_FILE" --encoding=UTF8 --no-sync
+    echo "host all all all scram-sha-256" >>"$PGDATA/pg_hba.conf"
+    echo "CREATE DATABASE $POSTGRES_DB" | postgres --single postgres
+fi
+exec postgres -c listen_addresses='*'
+"""
 
 
 def import_base_images(engine):
@@ -39,6 +49,23 @@ def import_prometheus(engine):
     (files / "usr/local/bin/wget").symlink_to("/bin/busybox")
     _open_folder(files / "prometheus")
     _import(engine, files, 'ENTRYPOINT ["prometheus"]', "USER nobody", "WORKDIR /prometheus")
+
+
+def import_postgres(engine):
+    files, programs = _debian_with(engine, "postgres"), max(Path("/usr/lib/postgresql").glob("*/bin"))
+    needed = run("ldd", *(programs / name for name in ("postgres", "initdb", "pg_isready"))).stdout
+    for library in set(re.findall(r"=> (/\S+)", needed)):
+        shutil.copy(library, files / library.lstrip("/"))
+    for folder in (programs.parent, Path("/usr/share/postgresql"), Path("/usr/share/zoneinfo")):
+        leaving_out = shutil.ignore_patterns("bitcode", "man")
+        shutil.copytree(folder, files / folder.relative_to("/"), symlinks=True, ignore=leaving_out, dirs_exist_ok=True)
+    with (files / "etc/passwd").open("a") as users:
+        users.write("postgres:x:999:999::/var/lib/postgresql:/bin/sh\n")
+    (files / "var/lib/postgresql/data").mkdir(parents=True)
+    shutil.chown(files / "var/lib/postgresql/data", 999, 999)
+    (files / "usr/local/bin/start").write_text(_START_POSTGRES)
+    (files / "usr/local/bin/start").chmod(0o755)
+    _import(engine, files, f"ENV PATH={programs}:{_SYSTEM_PATH} LANG=C.UTF-8", 'CMD ["start"]')
 
 
 def _rabbitmq(engine):

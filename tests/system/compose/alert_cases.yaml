@@ -10,6 +10,7 @@ tests:
       - {series: 'dualplane_ready{role="ingest"}', values: 1x10}
       - {series: 'dualplane_ready{role="migrator"}', values: 1x10}
       - {series: 'dualplane_ready{role="outputs"}', values: 1 1 1 stale}
+      - {series: 'dualplane_ready{role="history"}', values: 1x10}
       - {series: 'dualplane_ready{role="scheduler"}', values: 1 1 1 stale}
     alert_rule_test:
       - {alertname: ServiceMissing, eval_time: 3m}

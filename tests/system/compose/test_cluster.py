@@ -20,7 +20,7 @@ with connect("http://gateway:8470", sys.argv[1]) as cluster, cluster.subscribe("
         stream.send(numpy.full((48, 64, 3), (30, 200, 30), numpy.uint8))
     print(results.get(timeout_s=60).classes[0].label)
 """
-SERVICES = ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs", "worker")
+SERVICES = ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs", "history", "worker")
 
 
 def workers_up(cluster):

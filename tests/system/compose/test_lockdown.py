@@ -43,7 +43,7 @@ def log_in(username, password, tenant="shop"):
 @pytest.fixture(scope="module")
 def secrets(stack):
     found = stack.compose("run", "--rm", "--entrypoint", "python", "secrets", "-c", PRINT_SECRETS).stdout.split()
-    assert (len(set(found)), stack.admin_token in found) == (18, True)
+    assert (len(set(found)), stack.admin_token in found) == (20, True)
     return found
 
 
@@ -59,6 +59,13 @@ def test_each_broker_is_out_of_reach_from_the_other_network(stack):
 def test_metrics_are_on_the_management_network_alone(stack):
     assert reachable_from(stack, "management", "worker:9470", "gateway:9470") == ["worker:9470", "gateway:9470"]
     assert reachable_from(stack, "data", "worker:9470", "gateway:9470", "gateway:8470") == ["gateway:8470"]
+
+
+def test_the_history_answers_on_the_data_network_alone(stack):
+    assert [reachable_from(stack, network, "history:8472") for network in ("data", "management")] == [
+        ["history:8472"],
+        [],
+    ]
 
 
 @pytest.mark.usefixtures("stack")
@@ -108,15 +115,16 @@ def test_no_secret_shows_in_inspect_logs_or_the_clone(stack, secrets, tokens):
 @pytest.mark.parametrize(
     ("service", "count"),
     [
-        ("nats", 10),
+        ("nats", 11),
         ("rabbitmq", 0),
         ("scheduler", 1),
         ("migrator", 1),
         ("predictor", 1),
         ("ingest", 4),
-        ("outputs", 2),
+        ("outputs", 3),
+        ("history", 2),
         ("worker", 3),
-        ("gateway", 7),
+        ("gateway", 8),
     ],
 )
 def test_a_container_holds_only_the_secrets_that_it_needs(stack, secrets, service, count):
@@ -150,6 +158,7 @@ def test_a_camera_is_read_with_secrets_that_no_volume_holds_and_only_readers_hav
         "cameras_key": {"secrets-gateway", "secrets-ingest"},
         "outputs_key": {"secrets-gateway", "secrets-outputs"},
         "jobs_key": {"secrets-gateway", "secrets-runner", "secrets-invite"},
+        "history_key": {"secrets-gateway", "secrets-history", "secrets-outputs"},
     }
 
 

@@ -9,6 +9,7 @@ import httpx
 import pytest
 import yaml
 
+from tests.support.compose.alarms import STREAM, walk_in
 from tests.support.compose.images import import_prometheus
 from tests.support.compose.stack import service_of
 from tests.support.compose.tools import program, run
@@ -29,6 +30,10 @@ def ask(route, **query):
 
 def series(expression):
     return ask("query", query=expression)["result"]
+
+
+def is_service(container):
+    return container["Config"]["Entrypoint"] in (["serve"], ["serve-history"])
 
 
 def rules():
@@ -52,7 +57,10 @@ def watched(stack):
     stack.up("--no-recreate", "--scale", "worker=2")
     with stack.connect() as cluster, cluster.subscribe("unused-*", durable="watched"):
         pass  # Without a subscription, its metrics have no samples.
+    walk_in(stack)  # Nor have the counts without an event.
     yield stack
+    with stack.connect() as cluster:
+        cluster.delete_stream(STREAM, force=True)
     stack.cli("subscription", "delete", "watched", "--force")
     stack.compose("rm", "--stop", "--force", "prometheus")
     stack.up()
@@ -64,7 +72,7 @@ def test_promtool_accepts_the_configuration_and_the_rules():
 
 
 def test_prometheus_finds_every_service_and_promtool_accepts_their_metrics(watched):
-    services = sorted(service_of(each) for each in watched.containers() if each["Config"]["Entrypoint"] == ["serve"])
+    services = sorted(service_of(each) for each in watched.containers() if is_service(each))
     assert services.count("worker") == 2
     until(lambda: sorted(each["metric"]["service"] for each in series("dualplane_ready == 1")) == services)
     for target in ask("targets")["activeTargets"]:

@@ -1,13 +1,17 @@
 """A second project stands for the other box: it shares no network, and has only the published ports."""
 
+import json
 import socket
 
 import httpx
 import pytest
 
+from tests.support.compose.alarms import check_alarm_has_its_picture, stored_crossings, walk_in
 from tests.support.compose.engine import DATA_ADDRESS, MANAGEMENT_ADDRESS
+from tests.support.compose.images import import_postgres
 from tests.support.examples import COLOURS, check_examples
 from tests.support.samples.models import jpeg
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.docker
 
@@ -37,19 +41,42 @@ def answer(stack):
     return result.worker, result.classes[0].label
 
 
+def check_history_moves_to_postgres_and_stays(stack):
+    import_postgres(stack.engine)
+    stack.variables["COMPOSE_PROFILES"] = "postgres"
+    stack.up()
+    until(lambda: stored_crossings(stack) == 0)
+    password = stack.compose("exec", "postgres", "cat", "/run/secrets/password").stdout
+    assert password not in json.dumps(stack.containers()) + stack.compose("logs").stdout
+    assert [*stack.containers("postgres")[0]["NetworkSettings"]["Networks"]] == [f"{stack.name}_database"]
+
+    stack.compose("rm", "--stop", "--force", "postgres", "postgres-login", "history")
+    del stack.variables["COMPOSE_PROFILES"]
+    stack.compose("up", "--detach", "history")
+    until(lambda: "PostgreSQL cannot be used" in stack.compose("exec", "history", "check-ready", check=False).stdout)
+    walk_in(stack)
+    assert stored_crossings(stack) is None
+    stack.compose("--profile", "postgres", "up", "--detach", "postgres")
+    until(lambda: stored_crossings(stack) == 1)
+
+
 @pytest.fixture
 def second(new_stack):
     return new_stack("second", COMPOSE_FILE="compose.join.yaml")
 
 
 @pytest.mark.xdist_group("new-stacks")
-def test_a_second_box_joins_as_a_worker(new_stack, second, real_site):
+def test_a_second_box_joins_as_a_worker_and_its_events_reach_either_database(new_stack, second, real_site):
     first = new_stack("first", **real_site, **OPEN_TO_OTHER_BOXES)
     first.up()
     worker = join(first, second)
     assert answer(first) == (worker, "green")
     assert keys_on(second) == []
     assert 'dualplane_ready{role="worker"} 1.0' in httpx.get("http://127.0.0.1:9470/metrics", trust_env=False).text
+
+    check_alarm_has_its_picture(first)
+    until(lambda: stored_crossings(first) == 1)
+    check_history_moves_to_postgres_and_stays(first)
 
 
 @pytest.mark.xdist_group("new-stacks")
@@ -67,6 +94,8 @@ def test_every_link_takes_tls(new_stack, second, real_site, tmp_path):
     worker = join(first, second, "--runner")
     assert keys_on(second) == [("second_secrets-runner", "dualplane_jobs_key")]
     assert answer(first) == (worker, "green")
+
+    check_alarm_has_its_picture(first)
 
     with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
         httpx.get(first.url, trust_env=False)

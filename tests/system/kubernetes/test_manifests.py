@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 import subprocess
 import sys
 
@@ -50,6 +51,19 @@ def pods_of(manifests):
             yield {"apiVersion": "v1", "kind": "Pod", "metadata": each["metadata"] | template["metadata"], "spec": spec}
 
 
+def secrets_mounted(spec):
+    for volume in spec["volumes"]:
+        if "secret" in volume:
+            yield volume["secret"]
+        for source in volume.get("projected", {}).get("sources", []):
+            yield source["secret"] | {"secretName": source["secret"]["name"]}
+
+
+def new_secrets():
+    tool = [sys.executable, "-BS", PROJECT / "docker/tools/kubernetes_secrets.py"]  # -S: it must need no library.
+    return json.loads(subprocess.run(tool, stdout=subprocess.PIPE, check=True).stdout)["items"]
+
+
 def refusal(plane, manifest, **headers):
     answer = plane.api.post(plane.path(manifest), json=manifest, params={"dryRun": "All"}, headers=headers)
     return answer.json()["message"] if answer.is_error else ""
@@ -83,31 +97,43 @@ def test_every_container_has_limits_probes_and_settings_that_exist(folder):
 
 
 def test_each_pod_mounts_only_the_secrets_that_it_needs(cluster):
-    tool = [sys.executable, "-B", PROJECT / "docker/tools/kubernetes_secrets.py"]
-    secrets = json.loads(subprocess.run(tool, stdout=subprocess.PIPE, check=True).stdout)["items"]
+    secrets = new_secrets()
     files = {cluster.plane.create(secret)["metadata"]["name"]: set(secret["stringData"]) for secret in secrets}
     readers = {}
     for each in pods_of(built("overlays/gpu")):
-        for secret in (volume["secret"] for volume in each["spec"]["volumes"] if "secret" in volume):
+        for secret in secrets_mounted(each["spec"]):
             held = set() if secret.get("optional") else files[secret["secretName"]]
             for file in held & {item["key"] for item in secret["items"]} if "items" in secret else held:
                 readers.setdefault(file, set()).add(each["metadata"]["name"])
         for variable in each["spec"]["containers"][0].get("env", []):
-            if variable["name"] in ("DUALPLANE_NATS_URL", "DUALPLANE_OUTPUTS_PASSWORD"):
+            if variable["name"] in ("DUALPLANE_NATS_URL", "DUALPLANE_OUTPUTS_PASSWORD", "DUALPLANE_HISTORY_PASSWORD"):
                 source = variable["valueFrom"]["secretKeyRef"]
                 assert source["key"] in files[source["name"]]
                 readers.setdefault(source["key"], set()).add(each["metadata"]["name"])
     assert readers["dualplane_admin_token"] | readers["dualplane_token"] == {"gateway", "site"}
-    assert readers["dualplane_amqp_url"] == {"gateway", "ingest", "outputs", "worker-cpu", "worker-gpu"}
-    [outputs] = [each["stringData"] for each in secrets if each["metadata"]["name"] == "secrets-outputs"]
-    assert outputs["dualplane_amqp_url"] == "amqp://rabbitmq:5672"
-    assert (readers["dualplane_nats_url"], readers["nats_password"]) == ({"outputs"}, {"nats", "outputs"})
-    assert "outputs" not in readers["dualplane_files_token"]
+    assert readers["dualplane_amqp_url"] == {"gateway", "history", "ingest", "outputs", "worker-cpu", "worker-gpu"}
+    for name in ("secrets-history", "secrets-outputs"):
+        assert find(secrets, "Secret", name)["stringData"]["dualplane_amqp_url"] == "amqp://rabbitmq:5672"
+    assert readers["dualplane_nats_url"] == readers["nats_password"] - {"nats"} == {"history", "outputs"}
+    assert not {"history", "outputs"} & readers["dualplane_files_token"]
+    assert readers["dualplane_history_key"] == {"gateway", "history", "outputs"}
     for role in ("extender", "gateway", "ingest", "migrator", "predictor", "scheduler"):
         assert readers[role] == {role}
     assert (readers["worker"], readers["passwords.conf"]) == ({"worker-cpu", "worker-gpu"}, {"nats"})
     assert (readers["cameras"], readers["jobs"]) == ({"gateway", "ingest"}, {"gateway"})
     assert readers["outputs"] == {"gateway", "outputs"}
+
+
+def test_a_cluster_that_keeps_its_secrets_gets_all_that_the_history_needs_from_one_new_one():
+    others = {each["metadata"]["name"]: each["stringData"] for each in new_secrets()}
+    history = others.pop("secrets-history")
+    password = json.loads(history["nats_password"])
+    assert history["dualplane_nats_url"] == f"nats://dualplane-history:{password}@nats:4222"
+    assert "history" not in json.dumps(others).lower()
+    [nats] = (each for each in pods_of(built("overlays/cpu")) if each["metadata"]["name"] == "nats")
+    given = " ".join([others["secrets-nats-users"]["passwords.conf"], json.dumps(nats["spec"]["containers"][0]["env"])])
+    wanted = re.findall(r"\$(DUALPLANE_\w+)", (PROJECT / "docker/nats/users.conf").read_text())
+    assert [name for name in wanted if name not in given] == []
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -150,9 +176,10 @@ def test_the_network_policies_keep_the_planes_apart():
 
     assert ({}, ["Ingress", "Egress"]) in [(each["podSelector"], each["policyTypes"]) for each in policies]
     assert callers("nats", 4222) == ours - {"nats", "rabbitmq", "site"}
-    assert callers("rabbitmq", 5672) == {"gateway", "ingest", "outputs", "worker", "site", "team"}
+    assert callers("rabbitmq", 5672) == {"gateway", "history", "ingest", "outputs", "worker", "site", "team"}
     assert callers("rabbitmq", 15672) == {"gateway"}
     assert callers("gateway", 8470) == {"ingest", "worker", "site", "team"}
+    assert callers("history", 8472) == {"gateway", "outputs"}
     assert callers("worker", 9470) == {"prometheus"}
 
 
