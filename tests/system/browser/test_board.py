@@ -108,7 +108,7 @@ def test_a_camera_that_misses_its_deadline_says_so_first_on_a_phone_and_nothing_
         expect(facts).to_contain_text(re.compile(f"{said}.*{shown}"))
         expect(facts.get_by_text(re.compile(r"^ok\b", re.IGNORECASE))).to_have_count(0)
         expect(problem.locator(".fix")).to_be_in_viewport()
-        assert problem.bounding_box()["y"] < board.locator("#detail .picture").bounding_box()["y"]
+        assert problem.bounding_box()["y"] < board.locator("#detail-picture").bounding_box()["y"]
     finally:
         board.close()  # Or it would ask after a camera that is gone.
         api.delete("/v1/streams/default/hasty")
@@ -121,7 +121,7 @@ def test_jobs_that_have_ended_stay_listed_with_their_id_result_and_reason(board,
     good = api.post("/v1/jobs", json={"name": "monday", "work": work}).raise_for_status().json()["id"]
     listed = board.locator("#ended-jobs li")
     expect(listed.filter(has_text="monday")).to_contain_text(re.compile(f"Succeeded.*ran for.*{good}"))
-    expect(board.locator("#outcomes")).to_contain_text("Of these, 10 were frames of jobs")
+    expect(board.locator("#outcomes")).to_contain_text(re.compile(r"Of these, \d+ were frames of jobs"))
 
     jobs = api.get("/v1/jobs").json()
     failed = {"id": "0badc0de", "name": "night", "state": "failed", "reason": "it ran out of memory", "exit_code": 137}

@@ -52,6 +52,7 @@ function followLink(event) {
   if (!hash || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
   visit(hash, false);
+  if (!address().item) scrollTo(0, 0);
 }
 
 function decoded(text) {

@@ -32,9 +32,16 @@ export function duration(seconds) {
 export function timeSpan(seconds) {
   const whole = Math.round(seconds);
   const parts = { d: whole / 86400, h: (whole / 3600) % 24, min: (whole / 60) % 60, s: whole % 60 };
-  const units = Object.entries(parts).map(([unit, number]) => Math.floor(number) > 0 && `${Math.floor(number)} ${unit}`);
+  const units = Object.entries(parts).map(
+    ([unit, number]) => Math.floor(number) > 0 && `${Math.floor(number)} ${unit}`,
+  );
   const first = units.findIndex(Boolean);
-  return first < 0 ? "0 s" : units.slice(first, first + 2).filter(Boolean).join(" ");
+  return first < 0
+    ? "0 s"
+    : units
+        .slice(first, first + 2)
+        .filter(Boolean)
+        .join(" ");
 }
 
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);

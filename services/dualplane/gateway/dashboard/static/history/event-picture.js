@@ -6,6 +6,7 @@ import { GatewayError, clusterNow, token } from "../common/gateway.js";
 
 const AT_ONCE = 3; // A browser has six connections to a host, and the status needs one.
 const ON_ITS_WAY_S = 60; // A picture may reach the history after its event.
+const WAIT_S = 5;
 const TIMEOUT_MS = 30_000;
 const RETRY_MS = 3000;
 
@@ -45,12 +46,13 @@ export class EventPicture {
 
   async fetch() {
     const { stream, picture, captured_at: capturedAt } = this.#event;
+    const mayYetCome = clusterNow() - capturedAt < ON_ITS_WAY_S;
     this.isDue = false;
     try {
-      const jpeg = await download(stream.split("/")[0], picture);
+      const jpeg = await download(stream.split("/")[0], picture, mayYetCome ? WAIT_S : 0);
       if (!this.#isDropped) await this.#show(jpeg);
     } catch ({ status }) {
-      const isGone = status === 403 || (status === 404 && clusterNow() - capturedAt > ON_ITS_WAY_S);
+      const isGone = status === 403 || (status === 404 && !mayYetCome);
       patch(this.#note, isGone ? "The picture is not kept" : "Waiting for the picture");
       if (!isGone) setTimeout(() => this.#retry(), RETRY_MS);
     }
@@ -71,8 +73,8 @@ export class EventPicture {
   }
 }
 
-async function download(tenant, id) {
-  const response = await fetch(`v1/pictures/${encodeURIComponent(tenant)}/${encodeURIComponent(id)}?wait_s=0`, {
+async function download(tenant, id, waitS) {
+  const response = await fetch(`v1/pictures/${encodeURIComponent(tenant)}/${encodeURIComponent(id)}?wait_s=${waitS}`, {
     headers: { Authorization: `Bearer ${token.get()}` },
     cache: "no-store", // It must not stay on this machine's disk after logging out.
     signal: AbortSignal.timeout(TIMEOUT_MS),

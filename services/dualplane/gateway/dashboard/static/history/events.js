@@ -93,7 +93,8 @@ export class EventsView {
     const { answer } = this.#fetched;
     const shown = this.#page?.events ?? [];
     const ids = new Set(shown.map((event) => event.id));
-    const unseen = answer?.events.filter((each) => !ids.has(each.id) && each.captured_at >= shown.at(-1).captured_at);
+    const lastS = this.#page?.next ? shown.at(-1).captured_at : -Infinity; // What is older belongs to the next page.
+    const unseen = answer?.events.filter((each) => !ids.has(each.id) && each.captured_at >= lastS);
     if (!unseen?.length) return null;
     const onclick = () => {
       this.#page = answer;
