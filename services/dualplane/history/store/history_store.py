@@ -20,9 +20,10 @@ from dualplane.history.store.retention.trimming import TenantUsage
 from dualplane.history.store.rows import new_events
 from dualplane.history.store.tenants import ensure_tenant
 from dualplane.history.store.totals import Totals, find_totals
-from dualplane.history.store.uptime.queries import find_coverage, find_latest_report, find_outcomes, find_uptime
+from dualplane.history.store.uptime.outcome_query import find_outcomes
+from dualplane.history.store.uptime.queries import find_coverage, find_latest_report, find_uptime
 from dualplane.history.store.uptime.reports import add_camera_changes, add_reports
-from dualplane.history.store.uptime.streams import long_unseen, note_lifetimes
+from dualplane.history.store.uptime.streams import long_unseen, note_lifetimes, unchanged_until
 from dualplane.history.store.writing import add_events
 from dualplane.schemas.api.history import (
     CountQuery,
@@ -85,7 +86,7 @@ class HistoryStore:
         """Call it each minute. A stream that is in neither `streams` nor `deleted` stays as it was, for a day."""
         with self.database.writing() as connection:
             deleted = {*deleted, *long_unseen(connection, now)}.difference(streams)
-            note_regions(connection, streams, deleted, timezone, now)
+            note_regions(connection, streams, deleted, timezone, unchanged_until(connection, now), now)
             note_lifetimes(connection, streams, deleted, now)
 
     def events(self, query: EventQuery) -> EventPage:

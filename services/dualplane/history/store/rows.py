@@ -25,7 +25,7 @@ _MAX_OBJECTS = 1_000_000
 _MAX_SEQ = 2**63 - 1
 _LATE_S = 3600.0
 """An event of another run that is older than this comes from a clock that was set back, and not out of order."""
-_NO_COUNTS = dict.fromkeys((*_DIRECTIONS, "entries", "exits", "gained_s", "dwell_s", "longest_s", "peak"), 0)
+NO_COUNTS: Final = dict.fromkeys((*_DIRECTIONS, "entries", "exits", "gained_s", "dwell_s", "longest_s", "peak"), 0)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 Row = dict[str, Any]
@@ -130,7 +130,7 @@ def added_counts(events: Sequence[NewEvent]) -> dict[tuple[Region, int, str], Ro
         if region is None or not (change or (region.kind == LINE and of.direction in _DIRECTIONS)):
             continue
         quarter, into_s = divmod(event.captured_at, QUARTER_S)
-        row = added.setdefault((region, int(quarter), of.label), {**_NO_COUNTS, "occupancy": UNKNOWN, "last_us": 0})
+        row = added.setdefault((region, int(quarter), of.label), {**NO_COUNTS, "occupancy": UNKNOWN, "last_us": 0})
         if not change:
             row[of.direction] += 1
             continue

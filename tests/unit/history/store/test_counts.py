@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
-from dualplane.history.store.counts.periods import edges
+from dualplane.history.store.counts.edges import edges
 from dualplane.history.store.counts.query import find_counts
-from dualplane.history.store.uptime.periods import Period
+from dualplane.history.store.periods import Period
 from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import CountQuery
 from dualplane.schemas.errors import InvalidInput, TooLarge
@@ -184,9 +184,10 @@ def test_present_occupancy_survives_a_clock_that_was_wrong(site):
 def test_a_zone_is_off_before_it_exists_outside_its_schedule_and_after_its_end(store):
     store.note_streams({DOOR: stream_spec(lines=())}, (), "Europe/Berlin", MIDNIGHT + 1.5 * HOUR)
     scheduled = {DOOR: stream_spec(lines=(), schedule="05:10-02:00")}
+    store.note_streams({DOOR: stream_spec(lines=())}, (), "Europe/Berlin", MIDNIGHT + 2 * HOUR - 45)
     for hour in (2, 3.5):
         store.note_streams(scheduled, (), "Europe/Berlin", MIDNIGHT + hour * HOUR)
-    store.note_streams({}, (), "UTC", MIDNIGHT + 4 * HOUR)  # The cluster has lost its state.
+    store.note_streams({}, (), "UTC", MIDNIGHT + 5 * HOUR - 45)  # The cluster has lost its state.
     store.note_streams({}, [DOOR], "UTC", MIDNIGHT + 5 * HOUR)
     found = counts(store, (0, 6), down={DOOR: [(2 * HOUR, 3.5 * HOUR)]})
     assert columns(found, "entered", "off_s", "down_s") == [
@@ -228,3 +229,23 @@ def test_too_many_rows_are_refused_with_the_ways_out(site):
 def test_a_period_that_has_not_begun_has_no_rows(site):
     assert counts(site, (2, 9), now_s=HOUR).rows == counts(site, since=1e300, until=-1e300).rows == []
     assert len(counts(site, until=1e300, now_s=HOUR, lines=["gate"]).rows) == 2
+
+
+def test_a_line_that_was_removed_while_the_history_was_down_has_no_zeros_afterwards(store):
+    for at_s in (0, HOUR):
+        store.note_streams({DOOR: stream_spec(zones=())}, (), "UTC", MIDNIGHT + at_s)
+    store.note_streams({DOOR: stream_spec(zones=(), lines=())}, (), "UTC", MIDNIGHT + 4 * HOUR)
+    store.add_results("acme", [frame(HOUR + 5, cross())], MIDNIGHT + 4 * HOUR)
+    assert columns(counts(store, (0, 4)), "left_to_right") == [(0,), (1,), (None,), (None,)]
+
+
+@pytest.mark.parametrize("labels", [(), ("person",)])
+def test_a_stream_that_is_made_again_starts_with_empty_zones(site, labels):
+    """Nobody tells of the end of a deleted stream's visits."""
+    site.add_results("acme", [frame(0, enter())], MIDNIGHT)
+    site.note_streams({DOOR: stream_spec()}, (), "UTC", MIDNIGHT + HOUR - 30)
+    site.note_streams({}, [DOOR], "UTC", MIDNIGHT + HOUR)
+    site.note_streams({DOOR: stream_spec()}, (), "UTC", MIDNIGHT + HOUR + 60)
+    found = counts(site, zones=["hall"], labels=labels)
+    assert columns(found, "mean_occupancy", "left") == [(1, 0), (0, 0), (0, 0)]
+    assert found.occupancy[0].objects == 0

@@ -147,7 +147,7 @@ def test_a_removed_tenant_leaves_nothing_to_a_later_one_of_its_name(store):
     store.remove_tenant("acme", 8)
     store.remove_tenant("acme.2", 9)
     trim(store)
-    assert rows_by_table(store) == {"removals": 3}
+    assert rows_by_table(store) == {"removals": 3, "last_note": 1}
 
 
 def test_the_bytes_that_are_counted_cover_what_the_database_takes(store):

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualplane.history.store.counts.occupancy import ZoneRows, levels_of, occupancy_between
-from dualplane.history.store.counts.periods import Numbers, seconds_between
+from dualplane.history.store.periods import Numbers, Period, seconds_between, union, within, without
 from dualplane.history.store.rows import LINE
 from dualplane.history.store.tables import QUARTER_S
-from dualplane.history.store.uptime.periods import Period, union, within, without
 from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import CountRow
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualplane.history.store.counts.periods import Numbers, outer_bounds, seconds_between
+from dualplane.history.store.periods import Numbers, Period, outer_bounds, seconds_between
 from dualplane.history.store.tables import QUARTER_S
-from dualplane.history.store.uptime.periods import Period
 
 
 class ZoneRows(NamedTuple):

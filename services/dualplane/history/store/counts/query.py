@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, case, func, literal_column, or_, select, true
 
+from dualplane.history.store.counts.edges import edges
 from dualplane.history.store.counts.figures import Figures, LineRows, count_rows, line_figures, watch_of, zone_figures
 from dualplane.history.store.counts.occupancy import ZoneRows
-from dualplane.history.store.counts.periods import Numbers, edges
 from dualplane.history.store.counts.regions import Span
+from dualplane.history.store.periods import Numbers, Period
 from dualplane.history.store.rows import LINE, ZONE, Region
 from dualplane.history.store.sql import storable, stream_matches
 from dualplane.history.store.tables import QUARTER_S, counts, region_spans, regions, tenants
-from dualplane.history.store.uptime.periods import Period
 from dualplane.history.store.uptime.spells import Coverage
 from dualplane.schemas.api.history import MAX_ROWS, CountQuery, Counts, ZoneOccupancy
 from dualplane.schemas.errors import TooLarge

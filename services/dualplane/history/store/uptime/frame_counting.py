@@ -24,7 +24,8 @@ class UnreportedFrames(NamedTuple):
 
     first: int
     before: int
-    minute: int
+    minute: int | None
+    """None for those from before the history began, which are not counted so."""
 
 
 @dataclass
@@ -34,9 +35,14 @@ class CountedRun:
     before: int = 0
     holes: list[UnreportedFrames] = field(default_factory=list)
 
+    @classmethod
+    def joined_at(cls, span: OutcomeSpan) -> "CountedRun":
+        """For a run that is older than the history."""
+        first = _first_of(span)
+        return cls(first, [UnreportedFrames(0, first, None)])
+
     def count(self, span: OutcomeSpan, minute: int, changes: Counter[OutcomeKey]) -> None:
-        """A gap with no known start may hold frames that a dead worker had answered, so it tells of none."""
-        first = span.before if span.first is None else min(span.first, span.before)
+        first = _first_of(span)
         key = OutcomeKey(minute, span.status, span.reason or "")
         if first > self.before:
             self.holes = [*self.holes, UnreportedFrames(self.before, first, minute)][-_MOST_HOLES:]
@@ -53,6 +59,13 @@ class CountedRun:
                 left.append(hole)
                 continue
             changes[key] += filled
-            changes[OutcomeKey(hole.minute, UNKNOWN, _UNREPORTED)] -= filled
-            left += [each for each in (hole._replace(before=first), hole._replace(first=before)) if each[0] < each[1]]
+            if hole.minute is not None:
+                changes[OutcomeKey(hole.minute, UNKNOWN, _UNREPORTED)] -= filled
+            ends = (hole._replace(before=first), hole._replace(first=before))
+            left += [each for each in ends if each.first < each.before]
         self.holes = left[-_MOST_HOLES:]
+
+
+def _first_of(span: OutcomeSpan) -> int:
+    """A gap with no known start may hold frames that a dead worker had answered, so it tells of none."""
+    return span.before if span.first is None else min(span.first, span.before)

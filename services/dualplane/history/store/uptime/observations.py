@@ -7,8 +7,9 @@ from dualplane.schemas.units import DAY_S
 from dualplane.schemas.wire.history import LEAST_DOWN_S, OutcomeReport, OutcomeSpan, StreamOutcomes
 from dualplane.schemas.wire.results import BAD_FRAME, DROPPED, FAILED, LATE, OK, STILL
 
-StreamCondition = Literal["held", "watched", "overloaded", "failed"]
-"""A worker ran the stream; its frames were looked at; they were late or dropped; they were bad, or the model failed."""
+StreamCondition = Literal["held", "watched", "behind", "overloaded", "failed"]
+"""A worker ran the stream; its frames were looked at; those that were looked at then had an earlier time; they were
+late or dropped; they were bad, or the model failed."""
 
 LONGEST_PAUSE_S = 3600.0
 
@@ -34,6 +35,10 @@ class Observed(NamedTuple):
     end: float
     pause_s: float
 
+    @property
+    def kind(self) -> tuple[StreamCondition, str]:
+        return self.condition, self.reason
+
 
 def observations(report: OutcomeReport, outcomes: StreamOutcomes) -> Iterator[Observed]:
     frame_s = min(outcomes.frame_s or 0.0, LONGEST_PAUSE_S / _FRAMES_A_PAUSE)
@@ -42,15 +47,17 @@ def observations(report: OutcomeReport, outcomes: StreamOutcomes) -> Iterator[Ob
     for span in outcomes.spans:
         if (condition := _CONDITIONS.get(span.status)) and span.first is not None:
             reason = "" if condition == "watched" else span.reason or span.status
-            for start, end in _times_of(span, report, frame_s):
-                yield Observed(condition, reason, start, end, pause_s)
+            times = list(_times_of(span, report, frame_s))
+            yield from (Observed(condition, reason, start, end, pause_s) for start, end in times)
+            if condition == "watched" and times[-1][1] < report.since - LEAST_DOWN_S:
+                yield Observed("behind", "", report.since, report.until, pause_s)
 
 
 def merged(observed: Iterable[Observed]) -> list[Observed]:
     joined: list[Observed] = []
     for each in sorted(observed):
         last = joined[-1] if joined else None
-        if last and last[:2] == each[:2] and each.start <= last.end + max(last.pause_s, each.pause_s):
+        if last and last.kind == each.kind and each.start <= last.end + max(last.pause_s, each.pause_s):
             joined[-1] = last._replace(end=each.end, pause_s=each.pause_s) if each.end > last.end else last
         else:
             joined.append(each)

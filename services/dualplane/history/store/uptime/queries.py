@@ -1,35 +1,27 @@
-"""Answers questions about uptime and outcomes."""
+"""Answers questions about when streams were up and down."""
 
-import math
 from collections.abc import Iterator
 from datetime import tzinfo
 
-from sqlalchemy import Connection, func, or_, select, union_all
+from sqlalchemy import Connection, func, select
 
-from dualplane.history.store.rows import LATEST_TIME
+from dualplane.history.store.periods import Period, total_s
 from dualplane.history.store.sql import stream_matches
-from dualplane.history.store.tables import tenants
 from dualplane.history.store.uptime.observations import LONGEST_PAUSE_S, Observed
-from dualplane.history.store.uptime.periods import Period, total_s
 from dualplane.history.store.uptime.reports import OBSERVED_COLUMNS
 from dualplane.history.store.uptime.spells import NOTICE_S, CameraChange, Coverage, StreamPast
 from dualplane.history.store.uptime.streams import OF_A_PRESENT_TENANT, lifetimes_of
-from dualplane.history.store.uptime.tables import HOUR, camera_changes, conditions, outcomes, report_sizes, streams
+from dualplane.history.store.uptime.tables import camera_changes, conditions, report_sizes, streams
 from dualplane.schemas.api.history import (
     MAX_ROWS,
     DownSpell,
     HistoryQuery,
-    OutcomeQuery,
-    OutcomeRow,
-    Outcomes,
     StreamUptime,
     Uptime,
 )
 from dualplane.schemas.errors import TooLarge
 from dualplane.schemas.local_times import local_time
-from dualplane.schemas.names import job_of, job_stream, name_of, tenant_of
 
-_OUTCOMES_BY = {"total": (), "stream": ("stream_id",), "minute": ("minute", "stream_id")}
 _MARGIN_S = LONGEST_PAUSE_S + 60.0
 """What lies this near to the period bears on its edges."""
 
@@ -62,7 +54,9 @@ def find_uptime(connection: Connection, query: HistoryQuery, zone: tzinfo, now: 
             )
             for period, cause, reason in past.spells(down, now)
         ]
-        _check_size(rows := rows + 1 + len(spells), "spells")
+        rows += 1 + len(spells)
+        if rows > MAX_ROWS:
+            raise TooLarge(f"the answer would have over {MAX_ROWS:,} spells; ask for a shorter period or fewer streams")
         whole_s, down_s = total_s(existed), total_s(down)
         start, end = (local_time(round(each, 1), zone) for each in (existed[0].start, existed[-1].end))
         times = {
@@ -72,58 +66,6 @@ def find_uptime(connection: Connection, query: HistoryQuery, zone: tzinfo, now: 
         }
         found.append(StreamUptime(stream=name, start=start, end=end, spells=spells, **times))
     return Uptime(timezone=query.timezone, streams=found)
-
-
-def find_outcomes(connection: Connection, query: OutcomeQuery, zone: tzinfo) -> Outcomes:
-    first, before = math.floor(max(query.since, 0) / 60), math.ceil(min(query.until, LATEST_TIME) / 60)
-    tenant, chosen = tenant_of(query.streams), stream_matches(streams.c.name, query.streams)
-    if not name_of(query.streams).strip("*"):
-        chosen = or_(chosen, stream_matches(streams.c.name, job_stream(tenant, "*")))
-    names = dict(connection.execute(select(streams.c.id, streams.c.name).where(chosen, OF_A_PRESENT_TENANT)).all())
-    tenant_ids = connection.scalars(
-        select(tenants.c.id).where(tenants.c.name.in_({*map(tenant_of, names.values())}))
-    ).all()
-    parts = [
-        select(outcomes).where(
-            outcomes.c.tenant_id.in_(tenant_ids),
-            outcomes.c.minutes == minutes,
-            outcomes.c.minute >= start,
-            outcomes.c.minute < end,
-            outcomes.c.stream_id.in_(select(streams.c.id).where(chosen)),
-        )
-        for minutes, start, end in ([(1, first, before)] if query.by == "minute" else _whole_hours(first, before))
-    ]
-    rows = union_all(*parts).subquery()
-    keys = [rows.c[name] for name in (*_OUTCOMES_BY[query.by], "status", "reason")]
-    summed = select(*keys, func.sum(rows.c.frames).label("frames")).group_by(*keys)
-    found = connection.execute(summed.limit(MAX_ROWS + 1)).mappings().all()
-    _check_size(len(found), "rows")
-    answer = [
-        OutcomeRow(
-            stream=None if (job := job_of(name := names.get(row.get("stream_id"), ""))) else name or None,
-            job=job,
-            start=local_time(60 * row["minute"], zone) if "minute" in row else None,
-            status=row["status"],
-            reason=row["reason"] or None,
-            frames=row["frames"],
-        )
-        for row in sorted(found, key=lambda row: (row.get("minute"), names.get(row.get("stream_id")), -row["frames"]))
-        if row["frames"]
-    ]
-    return Outcomes(timezone=query.timezone, rows=answer)
-
-
-def _whole_hours(first: int, before: int) -> list[tuple[int, int, int]]:
-    """The minutes as the fewest rows: each range with the length of its rows."""
-    start, end = first + -first % HOUR, before - before % HOUR
-    return [(1, first, start), (HOUR, start, end), (1, end, before)] if start < end else [(1, first, before)]
-
-
-def _check_size(count: int, what: str) -> None:
-    if count > MAX_ROWS:
-        raise TooLarge(
-            f"the answer would have more than {MAX_ROWS:,} {what}; ask for a shorter period or fewer streams"
-        )
 
 
 def _pasts(connection: Connection, pattern: str, asked: Period) -> Iterator[tuple[str, StreamPast, Period]]:

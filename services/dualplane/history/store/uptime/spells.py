@@ -8,10 +8,10 @@ import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
+from dualplane.history.store.periods import Period, union, within, without
 from dualplane.history.store.uptime.observations import Observed, StreamCondition
-from dualplane.history.store.uptime.periods import Period, union, within, without
 from dualplane.schemas.api.history import DownCause
 from dualplane.schemas.wire.history import IDLE_REPORT_PERIOD_S, LEAST_DOWN_S, REPORT_PERIOD_S
 
@@ -20,7 +20,8 @@ REPORT_DELAY_S = 2 * REPORT_PERIOD_S
 NOTICE_S = 30.0
 """A camera that fails is known to have failed within this time."""
 
-_ONLINE, _FROZEN = "online", "frozen"
+ONLINE: Final = "online"
+_FROZEN = "frozen"
 _NOT_RUN = "no worker ran the stream"
 _NOT_READ = "the camera's frames did not reach its worker"
 _NONE_SENT = "no frames were sent"
@@ -62,6 +63,9 @@ class StreamPast:
     def coverage(self, asked: Period, now: float) -> Coverage:
         asked = Period(asked.start, min(asked.end, now))
         watched = self._periods("watched", now)
+        if not self.is_camera and any(each.end >= now for each in self._periods("behind", now)):
+            # Its producer's clock is slow or it has a backlog, so the frames of the latest time are still to come.
+            asked = Period(asked.start, min(asked.end, watched[-1].end if watched else asked.start))
         # Reports also tell of the streams that came and went while the history was not running.
         held = [Period(each.start, each.end) for each in self.observed if each.condition == "held"]
         existed = union([*self.lifetimes, *held, *watched])
@@ -71,7 +75,7 @@ class StreamPast:
 
     def spells(self, down: Sequence[Period], now: float) -> list[Spell]:
         held = self._periods("held", now)
-        losses = sorted({each[:2] for each in self.observed if each.condition in ("overloaded", "failed")})
+        losses = sorted({each.kind for each in self.observed if each.condition in ("overloaded", "failed")})
         lost = {(condition, reason): self._periods(condition, now, reason) for condition, reason in losses}
         found = []
         for period in down:
@@ -90,7 +94,7 @@ class StreamPast:
         return union(
             Period(each.start, max(each.end, now) if now <= each.end + each.pause_s + delay_s else each.end)
             for each in self.observed
-            if each[:2] == (condition, reason)
+            if each.kind == (condition, reason)
         )
 
     def _frozen(self) -> list[Period]:
@@ -104,17 +108,17 @@ class StreamPast:
         """A failure is noticed some seconds after the last frame, and is the cause of those too."""
         first = bisect.bisect_right(self.changes, period.start, key=lambda each: each.at)
         before = bisect.bisect_left(self.changes, period.end, key=lambda each: each.at)
-        state = self.changes[first - 1] if first else CameraChange(period.start, _ONLINE, "")
+        state = self.changes[first - 1] if first else CameraChange(period.start, ONLINE, "")
         start = period.start
         for change in self.changes[first:before]:
-            if state.state != _ONLINE or change.at - start > NOTICE_S:
+            if state.state != ONLINE or change.at - start > NOTICE_S:
                 yield self._spell(Period(start, change.at), state)
                 start = change.at
             state = change
         yield self._spell(Period(start, period.end), state)
 
     def _spell(self, period: Period, camera: CameraChange) -> Spell:
-        if camera.state != _ONLINE:
+        if camera.state != ONLINE:
             return Spell(period, "camera", f"{camera.state}: {camera.reason}" if camera.reason else camera.state)
         return Spell(period, "dualplane", _NOT_READ) if self.is_camera else Spell(period, "no_frames", _NONE_SENT)
 
@@ -126,13 +130,18 @@ def _is_known_outage(period: Period, now: float) -> bool:
 
 
 def _joined(spells: Sequence[Spell]) -> list[Spell]:
-    """Reports are too coarse to tell the cause of a few seconds, so those go to the spell beside them."""
     joined: list[Spell] = []
     for spell in spells:
         last = joined[-1] if joined and joined[-1].period.end == spell.period.start else None
-        if last and (last[1:] == spell[1:] or min(last.period.seconds, spell.period.seconds) <= REPORT_PERIOD_S):
+        if last and _are_one(last, spell):
             longer = max(last, spell, key=lambda each: each.period.seconds)
             joined[-1] = longer._replace(period=Period(last.period.start, spell.period.end))
         else:
             joined.append(spell)
     return joined
+
+
+def _are_one(first: Spell, second: Spell) -> bool:
+    """Reports are too coarse to tell the cause of a few seconds, so those go to the spell beside them."""
+    is_short = min(first.period.seconds, second.period.seconds) <= REPORT_PERIOD_S
+    return is_short or (first.cause, first.reason) == (second.cause, second.reason)

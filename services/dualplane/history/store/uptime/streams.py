@@ -5,13 +5,14 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
+from dualplane.history.store.periods import Period
 from dualplane.history.store.sql import chunks, upsert
 from dualplane.history.store.tables import tenants
 from dualplane.history.store.tenants import ensure_tenant
-from dualplane.history.store.uptime.periods import Period
-from dualplane.history.store.uptime.tables import report_sizes, streams
+from dualplane.history.store.uptime.spells import ONLINE
+from dualplane.history.store.uptime.tables import camera_changes, last_note, report_sizes, streams
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.spec import StreamSpec
@@ -31,8 +32,8 @@ def add_rows(connection: Connection, tenant_id: int, *, outcome_rows: int = 0, u
         upsert(connection, report_sizes, [row], lambda new: {key: report_sizes.c[key] + new[key] for key in added})
 
 
-def stream_ids(connection: Connection, tenant_id: int, seen: Mapping[str, Period]) -> dict[str, int]:
-    """Notes that each was there in its period, and makes the rows that are missing."""
+def known_streams(connection: Connection, tenant_id: int, seen: Mapping[str, Period]) -> dict[str, Row[Any]]:
+    """Notes that each was there in its period, and makes the rows that are missing. Returns the rows by name."""
 
     def find(names: list[str]) -> dict[str, Row[Any]]:
         query = select(streams).where(streams.c.tenant_id == tenant_id)
@@ -52,7 +53,7 @@ def stream_ids(connection: Connection, tenant_id: int, seen: Mapping[str, Period
         rows = [{**blank, "name": name, "first_at": seen[name].start, "last_at": seen[name].end} for name in missing]
         connection.execute(insert(streams), rows)
         found |= find(missing)
-    return {name: row.id for name, row in found.items()}
+    return found
 
 
 def note_lifetimes(
@@ -64,16 +65,27 @@ def note_lifetimes(
         if not is_internal(name):
             by_tenant.setdefault(tenant_of(name), {})[name] = Period(now, now)
     for tenant, seen in by_tenant.items():
-        stream_ids(connection, ensure_tenant(connection, tenant), seen)
+        known_streams(connection, ensure_tenant(connection, tenant), seen)
     changed = []
     for row in connection.execute(select(streams).where(OF_A_PRESENT_TENANT)).all():
-        if (row.name in specs or row.name in deleted) and not is_internal(row.name):
-            source = specs[row.name].source if row.name in specs else None
-            camera = bool(source and is_camera(source)) if row.name in specs else row.is_camera
-            lifetimes = _with_change(row, row.name in specs, now)
-            if (camera, lifetimes) != (row.is_camera, row.lifetimes):
-                changed.append({"key": row.id, "is_camera": camera, "lifetimes": lifetimes})
+        spec = specs.get(row.name)
+        if is_internal(row.name) or not (spec or row.name in deleted):
+            continue
+        camera = bool(spec.source and is_camera(spec.source)) if spec else row.is_camera
+        lifetimes = _with_change(row, spec is not None, now)
+        if (camera, lifetimes) != (row.is_camera, row.lifetimes):
+            changed.append({"key": row.id, "is_camera": camera, "lifetimes": lifetimes})
+        if row.is_camera and not camera:
+            _end_camera_state(connection, row, now)
     _update(connection, changed)
+
+
+def unchanged_until(connection: Connection, now: float) -> float:
+    """Up to when the streams are known to have been as they were last noted: now, unless we were away. Notes `now`."""
+    noted_at = connection.scalar(select(last_note.c.at))
+    connection.execute(delete(last_note))
+    connection.execute(insert(last_note), {"at": now})
+    return now if noted_at is None or now - noted_at < _AWAY_S else float(noted_at)
 
 
 def long_unseen(connection: Connection, now: float) -> list[str]:
@@ -88,6 +100,12 @@ def lifetimes_of(row: Row[Any]) -> list[Period]:
     return [
         Period(start if n else min(start, row.first_at), math.inf if end is None else end) for n, (start, end) in pairs
     ]
+
+
+def _end_camera_state(connection: Connection, row: Row[Any], now: float) -> None:
+    """For a stream that has no camera any more, whose last state would otherwise hold for ever."""
+    upsert(connection, camera_changes, [{"stream_id": row.id, "at": now, "state": ONLINE, "reason": ""}])
+    add_rows(connection, row.tenant_id, uptime_rows=1)
 
 
 def _with_change(row: Row[Any], exists: bool, now: float) -> str:

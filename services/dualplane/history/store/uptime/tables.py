@@ -38,6 +38,9 @@ streams = Table(
     sqlite_autoincrement=True,
 )
 
+# One row: when the cluster's streams were last noted.
+last_note = Table("last_note", metadata, Column("at", Double, primary_key=True))
+
 # How far each run's frames have been counted.
 runs = Table(
     "runs",

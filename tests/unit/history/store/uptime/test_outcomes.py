@@ -88,3 +88,12 @@ def test_outcomes_and_uptime_keep_within_the_tenants_bytes(worker, store):
     assert MIB / 2 < store.usage()["acme"].size_bytes <= MIB
     assert worker.frames(until=60) == {}
     assert worker.frames(since=239_940)["ok"] == 5
+
+
+def test_frames_from_before_the_history_began_are_not_unknown(worker):
+    """As after an upgrade or a change of database, while the run goes on."""
+    worker.make(86_400)
+    worker.report(86_400, 86_460)
+    assert worker.frames() == {"ok": 60}
+    worker.report(86_340, 86_400)
+    assert worker.frames() == {"ok": 120}

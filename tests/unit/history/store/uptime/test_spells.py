@@ -1,5 +1,10 @@
 import random
 
+from sqlalchemy import select
+
+from dualplane.history.store.uptime.observations import Observed
+from dualplane.history.store.uptime.reports import _stored_near
+from dualplane.history.store.uptime.tables import streams
 from dualplane.schemas.api.history import CountQuery
 from dualplane.schemas.site.spec import Retention
 from dualplane.schemas.units import DAY_S
@@ -178,3 +183,30 @@ def test_a_later_tenant_of_the_same_name_starts_empty(worker, store):
     while store.trim({}, MIDNIGHT + 200):
         pass
     assert [each.up_s for each in worker.uptime(now=200)] == [100]
+
+
+def test_a_producer_whose_clock_is_behind_is_not_down_since_its_last_frames_time(worker):
+    worker.make(0, PUSHED)
+    worker.report(0, 600, clock=MIDNIGHT - 120)
+    assert worker.spells(now=603) == []
+    assert worker.spells(now=700) == [(480, 600, "no_frames"), (600, 700, "dualplane")]
+
+
+def test_a_stream_that_is_no_camera_any_more_does_not_stay_frozen(worker):
+    worker.make(0)
+    worker.report(0, 100)
+    worker.camera(50, "frozen")
+    worker.delete(100)
+    worker.make(200, PUSHED)
+    worker.report(200, 300, run="next")
+    assert worker.spells(now=300) == [(50, 100, "camera")]
+
+
+def test_a_report_of_an_old_recording_loads_no_other_streams_past(worker, store):
+    for at in range(0, 5 * 7200, 7200):
+        worker.report(at, at + 5)
+    old, new = Observed("watched", "", 1.0, 2.0, 5.0), Observed("held", "", MIDNIGHT + DAY_S, MIDNIGHT + DAY_S + 5, 5.0)
+    with store.database.reading() as connection:
+        gate = connection.scalar(select(streams.c.id))
+        assert _stored_near(connection, {gate: [new], gate + 1: [old]}) == {}
+        assert len(_stored_near(connection, {gate: [old]})[gate]) == 10

@@ -17,6 +17,7 @@ def upgrade() -> None:
         Column("uptime_rows", BigInteger, nullable=False),
         Column("uptime_since", Double, nullable=False),
     )
+    op.create_table("last_note", Column("at", Double, primary_key=True))
     op.create_table(
         "streams",
         Column("id", ROW_ID, primary_key=True),
