@@ -43,6 +43,9 @@ def reader(tmp_path_factory, camera):
     clone = tmp_path_factory.mktemp("clone")
     reader = Reader(clone, write_clone(clone))
     done = dict.fromkeys(["make demo", "dualplane up"], not_run("it is done here"))
+    done |= dict.fromkeys(
+        ["dualplane apply -f alarm.yaml", "python alarm.py"], not_run("tests/integration/manual does")
+    )
     reader.type(". .venv/bin/activate")
     with reader.cluster_up("dualplane up --workers 2"):
         reader.follow("docs/guides/first-camera.md", camera, done)
@@ -125,7 +128,8 @@ def test_re_identify(reader):
 def test_programs(reader):
     printed = reader.follow("docs/guides/programs.md")
     assert re.search(r"default/till-4 0 ok \{'till': 4\} .*'person'", printed.pop("snippets"))
-    inferred, accepted, subscribed = map(json.loads, printed.values())
+    inferred, page, accepted, subscribed = map(json.loads, printed.values())
+    assert {(event["stream"], event["type"]) for event in page["events"]} == {("default/gate", "enter")}
     assert (inferred["status"], accepted["seq"]) == ("ok", 0)
 
     shown = next(json.loads(block) for _, block in blocks_of("docs/reference/wire.md") if '"feeds"' in block)
