@@ -179,8 +179,8 @@ def test_a_zones_corners_are_moved_added_and_removed_and_its_other_keys_stay(boa
 
 def test_lines_and_masks_are_drawn_edited_and_removed_and_escape_ends_only_the_drawing(board, api, add_yard):
     def arrow_leads_right():
-        line, words = (detail.locator(each).last.bounding_box() for each in ("polyline.line", ".crossings"))
-        return words["x"] > line["x"]
+        words = detail.locator(".crossings").filter(has_text="L→R")
+        return words.bounding_box()["x"] > place_on(detail, 0.5, 0.5)[0]
 
     add_yard()
     detail = open_camera(board, "yard")
