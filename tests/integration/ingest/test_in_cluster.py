@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import json
 
 import av
@@ -91,6 +92,7 @@ async def test_a_gated_camera_sends_a_bad_frame_freezes_and_thaws(local, cluster
     assert watcher.states == ["online", "frozen", "online"]
     assert [each.status for each in watcher.seen[:5]] == ["ok", "ok", "ok", "bad_frame", "ok"]
     assert "still" in {each.status for each in watcher.seen}
+    assert [frozen for frozen, _ in itertools.groupby(each.frozen for each in watcher.seen)] == [False, True, False]
 
 
 async def test_frames_follow_the_model_and_the_viewers_on_one_connection(local, cluster, folder, monkeypatch):

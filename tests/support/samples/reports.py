@@ -14,12 +14,12 @@ CAMERA = StreamSpec(
 PUSHED = StreamSpec(model="m")
 
 
-def reports(since, until, status="ok", reason=None, *, stream=GATE, run="r", step=5, clock=MIDNIGHT):
+def reports(since, until, status="ok", reason=None, *, stream=GATE, run="r", step=5, clock=MIDNIGHT, **more):
     """A frame's `seq` is its second. Without a status there are no frames."""
     for at in range(since, until, step):
         captured = (clock + at, clock + at + step - 1)
         span = {"run": run, "first": at, "before": at + step, "status": status, "reason": reason, "captured": captured}
-        outcomes = StreamOutcomes(spans=[OutcomeSpan(**span)] if status else [], frame_s=1.0)
+        outcomes = StreamOutcomes(spans=[OutcomeSpan(**span, **more)] if status else [], frame_s=1.0)
         yield OutcomeReport(since=MIDNIGHT + at, until=MIDNIGHT + at + step, streams={stream: outcomes})
 
 

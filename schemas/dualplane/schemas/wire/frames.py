@@ -62,6 +62,8 @@ class Origin(Value):
     reason: Annotated[str, Field(max_length=1000)] | None = None
     camera_state: Annotated[str, Field(max_length=32)] | None = None
     """The camera has just entered this state, which becomes an event."""
+    frozen: bool = False
+    """The camera is in that state. Each frame says so, since the one that brings a change may be shed."""
     last: bool = False
     """The recording ends with this frame, and so does every visit."""
     left_over: bool = False

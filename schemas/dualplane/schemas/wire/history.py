@@ -43,8 +43,8 @@ class OutcomeSpan(Value):
     """The short one, unless they were `ok`."""
     captured: tuple[float, float] | None = None
     """The `captured_at` of the first and the last. Between them it never goes back, or skips `LEAST_DOWN_S`."""
-    detail: str | None = None
-    """Of `offline` frames: what is wrong with the camera."""
+    frozen: bool = False
+    """Their camera was, so nothing that happened is in them."""
 
 
 class StreamOutcomes(Value):

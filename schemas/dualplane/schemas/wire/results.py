@@ -123,6 +123,8 @@ class Result(Value):
     """On a lossless stream, the `seq` at which the producer last changed brokers. Order holds within a leg."""
     captured_at: float | None = None
     """Unix time, as the producer gave it."""
+    frozen: bool = Field(False, exclude_if=operator.not_)
+    """The frame is from a camera whose picture is stuck. Left out if false."""
     width: int | None = None
     height: int | None = None
     detections: list[Detection] = []

@@ -135,6 +135,7 @@ class ActiveStream:
             leg=frame.leg,
             status=status,
             captured_at=frame.captured_at,
+            frozen=origin is not None and origin.frozen,
             meta=frame.meta | fields.pop("meta", {}),
             events=events,
             **fields,

@@ -20,7 +20,6 @@ from dualplane.worker.streams.active_stream import ActiveStream
 
 MOST_SPANS = 5000
 """A report is cut early when it has so many, which keeps its message small."""
-_DETAIL_CHARACTERS = 300
 _FRAMES_IN_MEDIAN = 15
 
 
@@ -31,7 +30,7 @@ class _OpenSpan:
     before: int
     status: str
     reason: str | None
-    detail: str | None = None
+    frozen: bool = False
     first_at: float | None = None
     last_at: float | None = None
 
@@ -43,7 +42,7 @@ class _OpenSpan:
             status=self.status,
             reason=self.reason,
             captured=None if self.first_at is None or self.last_at is None else (self.first_at, self.last_at),
-            detail=self.detail,
+            frozen=self.frozen,
         )
 
 
@@ -68,18 +67,18 @@ class _StreamSpans:
             status, seq, at = each.status, each.seq, each.captured_at
             reason = None if status == OK else short_reason(status, each.reason)
             if status == OFFLINE:
-                detail = each.reason and each.reason[:_DETAIL_CHARACTERS]
-                spans.append(_OpenSpan(each.run, seq, seq + 1, status, reason, detail, at, at))
+                spans.append(_OpenSpan(each.run, seq, seq + 1, status, reason, False, at, at))
                 last = None
                 continue
             if last and last.run == each.run and seq >= last.before and at is not None and last.last_at is not None:
                 step_s = at - last.last_at
                 self.frame_s.append(step_s / (seq - last.before + 1))
                 is_next = seq == last.before and 0 <= step_s < LEAST_DOWN_S
-                if is_next and status == last.status and reason == last.reason and spans and spans[-1] is last:
+                is_alike = status == last.status and reason == last.reason and each.frozen == last.frozen
+                if is_next and is_alike and spans and spans[-1] is last:
                     last.before, last.last_at = seq + 1, at
                     continue
-            last = _OpenSpan(each.run, seq, seq + 1, status, reason, None, at, at)
+            last = _OpenSpan(each.run, seq, seq + 1, status, reason, each.frozen, at, at)
             spans.append(last)
         self._last = last
         return len(spans) - had

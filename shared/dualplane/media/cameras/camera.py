@@ -319,14 +319,16 @@ class Camera:
     def _add_frame(self, frame: ReaderFrame) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""
         self.decoded_on = frame.decoded_on
-        if frame.size != self._still.size:
-            self._still = Origin(size=frame.size, status="still")
+        is_frozen = bool(frame.frozen)
+        if (frame.size, is_frozen) != (self._still.size, self._still.frozen):
+            self._still = Origin(size=frame.size, status="still", frozen=is_frozen)
         changed = self._set_state("frozen" if frame.frozen else "online", frame.frozen)
         origin = Origin(
             size=frame.size,
             status=None if frame.image else "still",
             camera_state=self.state if changed else None,
             reason=self.reason if changed else None,
+            frozen=is_frozen,
         )
         self._put(frame.image, frame.captured_at, origin)
 

@@ -43,15 +43,20 @@ def test_frames_that_follow_each_other_with_one_outcome_are_one_span():
         result(10),
         Gap(stream="t/cam", run="r", before=20, reason=SHED_BY_BROKER),
     ).spans
-    assert [(each.first, each.before, each.status, each.reason, each.captured, each.detail) for each in spans] == [
-        (0, 3, "ok", None, (0, 0.4), None),
-        (3, 5, "late", "past deadline", (0.6, 0.8), None),
-        (5, 8, "dropped", "queue full", None, None),
-        (8, 9, "late", "past deadline", (1.6, 1.6), None),
-        (9, 10, "offline", "camera down", (1.8, 1.8), "no frame for 5 s"),
-        (10, 11, "ok", None, (2, 2), None),
-        (None, 20, "dropped", "queue full", None, None),
+    assert [(each.first, each.before, each.status, each.reason, each.captured) for each in spans] == [
+        (0, 3, "ok", None, (0, 0.4)),
+        (3, 5, "late", "past deadline", (0.6, 0.8)),
+        (5, 8, "dropped", "queue full", None),
+        (8, 9, "late", "past deadline", (1.6, 1.6)),
+        (9, 10, "offline", "camera down", (1.8, 1.8)),
+        (10, 11, "ok", None, (2, 2)),
+        (None, 20, "dropped", "queue full", None),
     ]
+
+
+def test_a_frozen_cameras_frames_have_spans_of_their_own():
+    spans = summary(*(result(seq).model_copy(update={"frozen": 2 <= seq < 5}) for seq in range(6))).spans
+    assert [(each.first, each.frozen) for each in spans] == [(0, False), (2, True), (5, False)]
 
 
 @pytest.mark.parametrize("second", [result(1, at=5), result(1, at=-1), result(2), result(0), result(1, run="new")])

@@ -45,7 +45,7 @@ def observations(report: OutcomeReport, outcomes: StreamOutcomes) -> Iterator[Ob
     pause_s = max(LEAST_DOWN_S, _FRAMES_A_PAUSE * frame_s)
     yield Observed("held", "", report.since, report.until, LEAST_DOWN_S)
     for span in outcomes.spans:
-        if (condition := _CONDITIONS.get(span.status)) and span.first is not None:
+        if (condition := _CONDITIONS.get(span.status)) and span.first is not None and not span.frozen:
             reason = "" if condition == "watched" else span.reason or span.status
             times = list(_times_of(span, report, frame_s))
             yield from (Observed(condition, reason, start, end, pause_s) for start, end in times)

@@ -5,7 +5,6 @@ outage, and an outage of the history itself leaves no trace once the reports hav
 """
 
 import bisect
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
@@ -21,9 +20,8 @@ NOTICE_S = 30.0
 """A camera that fails is known to have failed within this time."""
 
 ONLINE: Final = "online"
-_FROZEN = "frozen"
 _NOT_RUN = "no worker ran the stream"
-_NOT_READ = "the camera's frames did not reach its worker"
+_NOT_READ = "the camera was not being read"
 _NONE_SENT = "no frames were sent"
 
 
@@ -69,8 +67,7 @@ class StreamPast:
         # Reports also tell of the streams that came and went while the history was not running.
         held = [Period(each.start, each.end) for each in self.observed if each.condition == "held"]
         existed = union([*self.lifetimes, *held, *watched])
-        up = without(watched, self._frozen())
-        down = [each for each in without(existed, up) if _is_known_outage(each, now)]
+        down = [each for each in without(existed, watched) if _is_known_outage(each, now)]
         return Coverage(within(existed, asked), within(down, asked))
 
     def spells(self, down: Sequence[Period], now: float) -> list[Spell]:
@@ -95,13 +92,6 @@ class StreamPast:
             Period(each.start, max(each.end, now) if now <= each.end + each.pause_s + delay_s else each.end)
             for each in self.observed
             if each.kind == (condition, reason)
-        )
-
-    def _frozen(self) -> list[Period]:
-        """A frozen camera still sends frames, and nothing that happens is in them."""
-        ends = [*(each.at for each in self.changes[1:]), math.inf]
-        return union(
-            Period(each.at, end) for each, end in zip(self.changes, ends, strict=False) if each.state == _FROZEN
         )
 
     def _without_frames(self, period: Period) -> Iterator[Spell]:

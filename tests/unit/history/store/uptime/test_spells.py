@@ -50,9 +50,10 @@ def test_an_outage_that_began_long_before_the_period_keeps_its_cause(worker):
 
 def test_a_frozen_camera_is_down_although_its_frames_are_run(worker):
     worker.make(0)
-    worker.report(0, 300)
+    worker.report(0, 100)
     worker.camera(100, "frozen")
-    worker.camera(200, "online")
+    worker.report(100, 200, frozen=True)
+    worker.report(200, 300)  # The frame that said `online` was shed.
     assert worker.spells(now=300) == [(100, 200, "camera")]
 
 
@@ -194,12 +195,14 @@ def test_a_producer_whose_clock_is_behind_is_not_down_since_its_last_frames_time
 
 def test_a_stream_that_is_no_camera_any_more_does_not_stay_frozen(worker):
     worker.make(0)
-    worker.report(0, 100)
+    worker.report(0, 50)
     worker.camera(50, "frozen")
+    worker.report(50, 100, frozen=True)
     worker.delete(100)
     worker.make(200, PUSHED)
     worker.report(200, 300, run="next")
-    assert worker.spells(now=300) == [(50, 100, "camera")]
+    worker.report(300, 400, None)
+    assert worker.spells(now=400) == [(50, 100, "camera"), (300, 400, "no_frames")]
 
 
 def test_a_report_of_an_old_recording_loads_no_other_streams_past(worker, store):
