@@ -72,7 +72,8 @@ async def test_webhooks_and_mqtt_go_on_without_the_gateway_and_nats_and_lose_not
         await film()
         outputs.start()
         await check_all_arrived()
-        assert webhook.bodies.count(webhook.bodies[tries]) >= 2
+        tried = [body["id"] for body in webhook.bodies]  # Each try has a new link to the picture.
+        assert tried.count(tried[tries]) >= 2
 
         await asyncio.to_thread(local.brokers.nats.kill)
         await film()

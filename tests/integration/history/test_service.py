@@ -45,14 +45,15 @@ async def site(tmp_path, folder):
 
 @pytest.mark.brokers
 async def test_nothing_is_lost_while_the_service_or_its_database_is_down(brokers, tmp_path, folder, monkeypatch):
+    monkeypatch.setitem(reader._PREFETCH, "events", 16)
     async with running_history_site(OnRabbit(tmp_path / "state", brokers, history=True), folder) as site:
-        await asyncio.gather(*(site.emit(eventful(seq)) for seq in range(600)))  # More than one prefetch.
+        await asyncio.gather(*(site.emit(eventful(seq)) for seq in range(40)))
         await site.send_picture(PICTURE, b"a picture")
         await site.has_problem("none is running")
         assert (await site.http.get("/events")).status_code == 503
 
         await site.start("history")
-        await site.stores(range(600))
+        await site.stores(range(40))
         assert (await site.http.get(f"/pictures/shop/{PICTURE}", params={"wait_s": 5})).content == b"a picture"
 
         def refuse(*_):
@@ -63,20 +64,20 @@ async def test_nothing_is_lost_while_the_service_or_its_database_is_down(brokers
 
         with monkeypatch.context() as patch:
             patch.setattr(HistoryStore, "add_results", refuse)
-            for seq in range(600, 620):
+            for seq in range(40, 60):
                 await site.emit(eventful(seq))
             await site.has_problem("the database is full; make room")
             await eventually(has_given_all_back)  # Or the broker could not keep the queue within its bounds.
             assert (await site.http.get("/events")).json()["behind"]
-        await site.stores(range(620))
+        await site.stores(range(60))
         await site.has_no_problem()
 
         await site.stop("history")
         await site.topology.delete(history_queue("shop", "events"))
         await site.has_problem("history of tenant shop: RabbitMQ lost its queues")
         await site.start("history")
-        await site.emit(eventful(620))
-        await site.stores(range(621))
+        await site.emit(eventful(60))
+        await site.stores(range(61))
 
 
 @pytest.mark.slow

@@ -241,12 +241,12 @@ def test_compose_and_kubernetes_have_these_users_and_a_password_for_each(tmp_pat
     (tmp_path / "run/secrets").mkdir(parents=True)
     (tmp_path / "run/secrets/passwords.conf").write_text(secrets["secrets-nats-users"]["passwords.conf"])
     shutil.copytree(docker / "nats", tmp_path / "etc/dualplane")
-    password = secrets["secrets-outputs"]["nats_password"]
+    own = {role: secrets[f"secrets-{role}"]["nats_password"] for role in ("history", "outputs")}
     check = [find_nats(), "-t", "--config", tmp_path / "etc/dualplane/users.conf"]
-    subprocess.run(check, check=True, env={"DUALPLANE_OUTPUTS_PASSWORD": password})
-    assert "OUTPUTS" not in secrets["secrets-nats-users"]["passwords.conf"]  # An earlier cluster's has none either.
-    assert secrets["secrets-outputs"]["dualplane_nats_url"].startswith(
-        f"nats://dualplane-outputs:{json.loads(password)}@"
-    )
-    for role in set(ROLES) - {"outputs", "runner"}:
+    subprocess.run(check, check=True, env={f"DUALPLANE_{role.upper()}_PASSWORD": each for role, each in own.items()})
+    for role, password in own.items():  # An earlier cluster's passwords.conf lacks them too.
+        assert role.upper() not in secrets["secrets-nats-users"]["passwords.conf"]
+        url = secrets[f"secrets-{role}"]["dualplane_nats_url"]
+        assert url.startswith(f"nats://dualplane-{role}:{json.loads(password)}@")
+    for role in set(ROLES) - {*own, "runner"}:
         assert secrets["secrets-nats-users"][role].startswith(f"nats://dualplane-{role}:")
