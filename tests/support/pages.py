@@ -1,5 +1,10 @@
 """What the tests in a browser do with the dashboard's page."""
 
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+# Half an hour off UTC's hours, and not about to change its day, which would split today's counts.
+SITE_ZONE = "Asia/Kolkata" if 1 <= datetime.now(ZoneInfo("Asia/Kolkata")).hour < 23 else "Pacific/Marquesas"
 PHONE = {"width": 375, "height": 800}
 
 

@@ -10,13 +10,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import commands
+from tests.support.pages import SITE_ZONE
 from tests.support.samples.models import square_jpeg
 from tests.support.sites import MARKUP
 from tests.support.waiting import PATIENCE_S, until
 
 SITE = {
     "version": 1,
-    "timezone": "Asia/Kolkata",
+    "timezone": SITE_ZONE,
     "tenants": {"shop": {"guaranteed": "30%"}},
     "models": {
         "squares": {"source": "squares.onnx"},

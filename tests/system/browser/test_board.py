@@ -96,7 +96,7 @@ def test_the_filter_needs_no_accents_and_a_phone_shows_long_names_whole(board, a
 
 
 def test_a_camera_that_misses_its_deadline_says_so_first_on_a_phone_and_nothing_calls_it_ok(board, api, frames):
-    camera = {"source": str(frames), "model": "squares", "fps": 10, "deadline": "1ms"}
+    camera = {"source": str(frames), "model": "squares", "fps": 10, "min_fps": 10, "deadline": "0.1ms"}
     api.post("/dashboard/api/cameras", json={"name": "hasty", "camera": camera}).raise_for_status()
     try:
         board.set_viewport_size(PHONE)

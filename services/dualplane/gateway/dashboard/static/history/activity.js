@@ -35,6 +35,7 @@ export class Activity {
     const events = this.#events.answer?.events;
     this.#list.show(events ?? [], (event) => href({ view: "events", item: event.id, filters }));
     if (!this.#picture) return;
+    const zone = otherZone(this.#events.answer);
     const link = (view, words) => h("a", { href: href({ view, filters }) }, words);
     const links = h(
       "span",
@@ -45,13 +46,16 @@ export class Activity {
     );
     patch(
       this.#head,
-      row(h("h3", {}, "Latest events"), links),
+      row(h("h3", {}, "Latest events", zone && h("span", { class: "quiet" }, ` in ${zone} time`)), links),
       notice(this.#events),
       events?.length === 0 && quiet("None yet. They come from this camera's zones and lines."),
     );
     this.#picture.showActivity(activity(this.#counts.answer));
   }
 }
+
+/** The site's time zone, if the other times in the details, which are the browser's, are in another. */
+const otherZone = (answer) => answer?.timezone !== Intl.DateTimeFormat().resolvedOptions().timeZone && answer?.timezone;
 
 function activity(counts) {
   if (!counts) return {};

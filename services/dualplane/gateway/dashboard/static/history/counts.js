@@ -25,6 +25,7 @@ export class CountsView {
   #body = h("div", { class: "view" });
   #filters = {};
   #path = null;
+  #watched = new Set(); // The streams whose frames are looked at now.
 
   constructor() {
     byId("counts-view").append(this.#form.element, this.#body);
@@ -41,6 +42,8 @@ export class CountsView {
   }
 
   update({ streams }) {
+    const isWatched = ({ state, camera }) => state === "running" && (camera ?? "online") === "online";
+    this.#watched = new Set(streams.filter(isWatched).map((stream) => stream.name));
     this.#form.suggest(
       "stream",
       streams.map((stream) => stream.name),
@@ -72,13 +75,14 @@ export class CountsView {
       );
     const slots = timeSlots(answer);
     const [shown, pager] = paged(ordered, PAGE_CARDS, { view: "counts", filters });
-    const card = (rows) => countCard(rows, slots, insideNow(rows[0], answer), filters);
+    const occupancy = answer.behind ? [] : answer.occupancy.filter((each) => this.#watched.has(each.stream));
+    const card = (rows) => countCard(rows, slots, insideNow(rows[0], occupancy), filters);
     return [h("ul", { class: "view" }, shown.map(card)), pager];
   }
 }
 
 /** Null if that is not known. */
-function insideNow({ stream, zone }, { occupancy }) {
+function insideNow({ stream, zone }, occupancy) {
   const own = occupancy.filter((each) => each.zone === zone && (stream === null || each.stream === stream));
   return own.length ? sum(own.map((each) => each.objects)) : null;
 }

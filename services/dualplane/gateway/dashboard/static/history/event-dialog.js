@@ -74,6 +74,7 @@ function facts(event, timezone) {
       fact("Object", [event.label, track !== null && `#${track}`].filter(Boolean).join(" ")),
       fact("In the zone for", seconds && `${event.seen === false ? "at least " : ""}${timeSpan(seconds)}`),
       fact("Then in the zone", occupancy !== undefined && count(occupancy)),
+      fact("Dashed box", event.type === "leave" && event.box && "Where it was last seen"),
       fact("Reason", event.reason && sentence(event.reason)),
       fact("Alarm", event.muted && "None, since the zone was cooling down"),
       fact("Id", h("code", {}, event.id)),

@@ -103,7 +103,12 @@ function fetchDue() {
   }
 }
 
-function box({ box: [x1, y1, x2, y2], width, height }) {
+/** That of a `leave` is where the object was last seen, so it may be empty by now. */
+function box({ type, box: [x1, y1, x2, y2], width, height }) {
   const place = { x: at(x1 / width), y: at(y1 / height), width: at((x2 - x1) / width), height: at((y2 - y1) / height) };
-  return svg("svg", { class: "overlay", "aria-hidden": "true" }, svg("rect", { class: "event-box", ...place }));
+  return svg(
+    "svg",
+    { class: "overlay", "aria-hidden": "true" },
+    svg("rect", { class: `event-box${type === "leave" ? " last-seen" : ""}`, ...place }),
+  );
 }
