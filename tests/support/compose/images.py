@@ -56,9 +56,9 @@ def import_postgres(engine):
     needed = run("ldd", *(programs / name for name in ("postgres", "initdb", "pg_isready"))).stdout
     for library in set(re.findall(r"=> (/\S+)", needed)):
         shutil.copy(library, files / library.lstrip("/"))
-    for folder in (programs.parent, Path("/usr/share/postgresql"), Path("/usr/share/zoneinfo")):
+    for folder in (programs.parent, Path("/usr/share/postgresql")):
         leaving_out = shutil.ignore_patterns("bitcode", "man")
-        shutil.copytree(folder, files / folder.relative_to("/"), symlinks=True, ignore=leaving_out, dirs_exist_ok=True)
+        shutil.copytree(folder, files / folder.relative_to("/"), symlinks=True, ignore=leaving_out)
     with (files / "etc/passwd").open("a") as users:
         users.write("postgres:x:999:999::/var/lib/postgresql:/bin/sh\n")
     (files / "var/lib/postgresql/data").mkdir(parents=True)
