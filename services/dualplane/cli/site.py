@@ -79,7 +79,9 @@ class LocalSite:
                 except DualplaneError as error:
                     raise self._located(type(error)(str(error), ("models", name, "source"))) from None
 
-    async def apply(self, gateway: GatewayClient, *, dry_run: bool = False, prune: bool = False) -> Applied:
+    async def apply(
+        self, gateway: GatewayClient, *, dry_run: bool = False, prune: bool = False, erase_history: bool = False
+    ) -> Applied:
         with progress_bars(in_bytes=True) as progress:
             for sha256, path in self._uploads.items():
                 try:
@@ -88,7 +90,7 @@ class LocalSite:
                     await gateway.call("GET", "status")
                     await gateway.call("PUT", f"model-files/{sha256}", _chunks(path, progress))
         try:
-            query = {"dry_run": dry_run, "prune": prune}
+            query = {"dry_run": dry_run, "prune": prune, "erase_history": erase_history}
             with stderr.status("waiting for the cluster, which first loads and times any new model"):
                 return await gateway.ask(Applied, "PUT", "site", self.site, query=query, timeout_s=MODEL_TIMEOUT_S)
         except DualplaneError as error:

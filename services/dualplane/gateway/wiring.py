@@ -96,7 +96,12 @@ class Wiring:
         models = ModelService(writer, model_folder)
         replacements = ReplacementService(control, records, membership)
         self.dry_runs = DryRunService(settings.name, control, records, membership, replacements)
-        self.site = SiteService(writer, membership, models, replacements, self.dry_runs, self.broker_users)
+        keys = Keys.of("gateway", settings)
+        self.history = HistoryReader(HistoryClient(settings, keys), keys, records)
+        kept_history = self.history if settings.keep_history else None
+        self.site = SiteService(
+            writer, membership, models, replacements, self.dry_runs, self.broker_users, kept_history
+        )
         self.tokens = TokenService(writer, topology, self.authenticator, self.broker_users, self.admin_token)
         self.streams = StreamService(writer, models, replacements, membership, data)
         self.subscriptions = SubscriptionService(writer, queues, self.broker_users, self.tokens, data)
@@ -134,8 +139,6 @@ class Wiring:
         self.health = HealthMonitor(store, membership, self.brokers, quiet_queues, observe)
         status = StatusService(records, membership, self.health, backlogs, self.rpc)
         checkups = CheckupService(self.rpc, membership, topology, control)
-        keys = Keys.of("gateway", settings)
-        self.history = HistoryReader(HistoryClient(settings, keys), keys, records)
 
         # What a route may ask for, by its type.
         self.for_routes: list[object] = [

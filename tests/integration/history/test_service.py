@@ -13,7 +13,7 @@ from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.memory.data import MemoryBroker
 from dualplane.runtime.service.base import Tick
 from dualplane.schemas.codec import encode
-from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.wire.history import REPORTS_KEY, OutcomeReport, OutcomeSpan, StreamOutcomes
 from dualplane.schemas.wire.queues import history_queue
@@ -143,7 +143,7 @@ async def test_a_tenant_does_not_inherit_from_one_that_was_deleted_while_the_ser
     await site.emit(eventful(1, "yard/gate"), tenant="yard")
     await site.stores([0, 1], "*")
     await site.stop("history")
-    await site.apply(SITE.replace(", yard: {}", ""), prune=True)
+    await site.apply(SITE.replace(", yard: {}", ""), prune=True, erase_history=True)
     await site.apply()
     await site.emit(eventful(2, "yard/gate"), tenant="yard")
     for _ in range(2):  # The deletion is carried out only once.
@@ -152,9 +152,29 @@ async def test_a_tenant_does_not_inherit_from_one_that_was_deleted_while_the_ser
         await site.stop("history")
 
     await site.start("history")
-    await site.apply(SITE.replace(", yard: {}", ""), prune=True)
+    await site.apply(SITE.replace(", yard: {}", ""), prune=True, erase_history=True)
     await site.stores([0], "*")
     await site.has_no_problem()
+
+
+async def test_a_wrong_site_file_erases_no_history(site):
+    await site.apply(SITE.replace("yard: {}", "yard: {history: {events: 2y}}, idle: {}"))
+    old = eventful(0, "yard/gate").model_copy(update={"captured_at": time.time() - 200 * 86_400})
+    await site.emit(old, tenant="yard")
+    await site.stores([0], "*")
+    without_yard = SITE.replace(", yard: {}", "")
+    for dry_run in (False, True):
+        with pytest.raises(Refused, match=r"pruning tenant yard would erase .* --erase-history"):
+            await site.apply(without_yard, prune=True, dry_run=dry_run)
+    with pytest.raises(Refused, match="tenant yard would keep its events for less time"):
+        await site.apply(SITE)
+    await site.apply(SITE.replace("yard: {}", "yard: {history: {events: 1y}}"), prune=True)  # Neither loses anything.
+    await site.stores([0], "*")
+
+    await site.stop("history")
+    with pytest.raises(Refused, match="cannot tell now"):
+        await site.apply(without_yard, prune=True)
+    await site.apply(without_yard.replace("shop: {}", "shop: {}, new: {history: {events: 1d}}"))
 
 
 async def test_it_goes_on_when_the_store_is_lost(site):

@@ -41,6 +41,8 @@ def test_the_demo_starts_by_itself_gives_way_to_a_real_site_and_stays_away(new_s
     start_site_anew(stack)
     assert streams(stack) == {"yard/gate"}
 
-    stack.compose("run", "--rm", "-T", "cli", "apply", "--prune", "-f", "/dev/stdin", input="version: 1\n")
+    stack.compose(
+        "run", "--rm", "-T", "cli", "apply", "--prune", "--erase-history", "-f", "/dev/stdin", input="version: 1\n"
+    )
     start_site_anew(stack)
     assert streams(stack) == set()

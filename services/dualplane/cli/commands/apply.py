@@ -26,11 +26,18 @@ def apply(
         bool, typer.Option("--dry-run", help="Only say what would change, and whether the load would fit.")
     ] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer has.")] = False,
+    erase_history: Annotated[
+        bool, typer.Option("--erase-history", help="Even if a tenant loses stored events, pictures or counts.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make the cluster match a site file."""
     site = LocalSite.read(file)
-    asyncio.run(apply_and_report(site, GatewayClient(), dry_run=dry_run, prune=prune, as_json=as_json))
+    asyncio.run(
+        apply_and_report(
+            site, GatewayClient(), dry_run=dry_run, prune=prune, erase_history=erase_history, as_json=as_json
+        )
+    )
 
 
 async def apply_and_report(
@@ -39,10 +46,11 @@ async def apply_and_report(
     *,
     dry_run: bool = False,
     prune: bool = False,
+    erase_history: bool = False,
     as_json: bool = False,
 ) -> None:
     async with contextlib.aclosing(gateway):
-        applied = await site.apply(gateway, dry_run=dry_run, prune=prune)
+        applied = await site.apply(gateway, dry_run=dry_run, prune=prune, erase_history=erase_history)
         changes = [f"{'would ' if dry_run else ''}{each.action} {each.kind} {each.name}" for each in applied.changes]
         verdict = describe_fit(applied.fit) if applied.fit else ()
         report_reply(applied, [changes or "nothing to change", verdict], as_json=as_json)

@@ -3,12 +3,13 @@
 import contextlib
 import hmac
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.auth.tenant_wording import request_error
 from dualplane.gateway.history.cursors import PageCursor, read_cursor, write_cursor
+from dualplane.gateway.history.erasures import Erasure
 from dualplane.gateway.history.periods import read_period
 from dualplane.gateway.history.questions import (
     CountQuestion,
@@ -24,7 +25,7 @@ from dualplane.runtime.http.history import HistoryClient
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.history import CountQuery, EventPage, EventQuery, HistoryQuery, OutcomeQuery, Uptime
 from dualplane.schemas.api.picture_links import signature
-from dualplane.schemas.errors import DualplaneError, Forbidden, InvalidInput, NotFound, suggest
+from dualplane.schemas.errors import DualplaneError, Forbidden, InvalidInput, NotFound, Refused, Unavailable, suggest
 from dualplane.schemas.local_times import time_zone
 from dualplane.schemas.names import DEFAULT_TENANT, checked, is_internal, matches, name_of, stream_pattern, tenant_of
 from dualplane.schemas.records.cluster import SiteRecord, StreamRecord, TenantRecord
@@ -111,6 +112,16 @@ class HistoryReader:
         except DualplaneError as error:
             raise request_error(error) from None
 
+    async def check_nothing_is_erased(self, erasures: Iterable[Erasure]) -> None:
+        """Also refuses if the history cannot tell, since it would erase once it is back."""
+        for tenant, until, loss, remedy in erasures:
+            try:
+                if until <= 0 or not await self._has_history(f"{tenant}/*", until):
+                    continue
+            except Unavailable:
+                loss += ", if it has any, which the history service cannot tell now"
+            raise Refused(f"{loss}; {remedy}, or run `dualplane apply` with --erase-history")
+
     async def close(self) -> None:
         await self._client.close()
 
@@ -142,8 +153,8 @@ class HistoryReader:
             return tenant_of(pattern) not in ("*", DEFAULT_TENANT, *self._records.of(TenantRecord))
         return pattern not in streams and not any(matches(pattern, stream) for stream in streams)
 
-    async def _has_history(self, pattern: str) -> bool:
-        ever = EventQuery(streams=pattern, since=0, until=END_OF_TIME, muted=True, limit=1)
+    async def _has_history(self, pattern: str, until: float = END_OF_TIME) -> bool:
+        ever = EventQuery(streams=pattern, since=0, until=until, muted=True, limit=1)
         if (await self._client.ask("events", ever, EventPage)).events:
             return True
         try:

@@ -25,12 +25,18 @@ router = APIRouter(tags=["cluster"])
 
 @router.put("/site")
 async def apply_site(
-    site: Site, request: Request, sites: Sites, caller: TheCaller, dry_run: bool = False, prune: bool = False
+    site: Site,
+    request: Request,
+    sites: Sites,
+    caller: TheCaller,
+    dry_run: bool = False,
+    prune: bool = False,
+    erase_history: bool = False,
 ) -> Applied:
     """Changes what differs. A model's `source` is a catalog name, `hf:...`, or `sha256:HASH` of an uploaded file."""
     caller.require_admin()
     validate(Site, await request.json())  # Again, since the route's own check ignores unknown keys.
-    return await sites.apply(site, dry_run=dry_run, prune=prune)
+    return await sites.apply(site, dry_run=dry_run, prune=prune, erase_history=erase_history)
 
 
 @router.delete("/workers/{worker}", status_code=204)

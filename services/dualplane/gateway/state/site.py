@@ -5,6 +5,8 @@ import contextlib
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.broker_users import BrokerUsers
+from dualplane.gateway.history.erasures import erasures
+from dualplane.gateway.history.service import HistoryReader
 from dualplane.gateway.state import site_plan
 from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.replacements import ReplacementService, records_after, refusal
@@ -22,7 +24,7 @@ from dualplane.schemas.api.bodies import Applied, LoadFit
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.messages import MeasureReply, MeasureRequest
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import ModelRecord
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.site.spec import Site
 
 _TIMING_TIMEOUT_S = 120.0
@@ -100,8 +102,10 @@ class SiteService:
     _replacements: ReplacementService
     _dry_runs: DryRunService
     _users: BrokerUsers
+    _history: HistoryReader | None
+    """None if the cluster keeps none."""
 
-    async def apply(self, site: Site, *, dry_run: bool, prune: bool) -> Applied:
+    async def apply(self, site: Site, *, dry_run: bool, prune: bool, erase_history: bool = False) -> Applied:
         records = self._writer.records
         await self._writer.refresh()
         site_plan.check_references(site, records)
@@ -115,6 +119,8 @@ class SiteService:
             site_plan.check_schedules(steps, records)
             of_timezone = timezone_notes(records, site.timezone)
             site_plan.check_guarantees(steps, records, self._membership)
+            if self._history and not erase_history:
+                await self._history.check_nothing_is_erased(erasures(steps, records.of(StreamRecord), wall_s()))
             await self._writer.check_nothing_is_lost(steps)
             if not dry_run:
                 await self._replacements.admit(steps)
