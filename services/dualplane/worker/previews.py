@@ -53,7 +53,7 @@ class Previewer:
         for stream in self._sent_s:
             stream.watched = True
         for stream in before.keys() - self._sent_s.keys():
-            stream.watched, stream.snapshot = False, None
+            stream.watched = False
 
     def _most_overdue(self, requests: Mapping[str, PreviewRequest]) -> ActiveStream | None:
         due_s = {each: s + requests[each.name].format.period_s for each, s in self._sent_s.items() if each.snapshot}
@@ -64,14 +64,14 @@ class Previewer:
         snapshot, plane = stream.snapshot, self._routes[stream].publisher.plane
         assert snapshot is not None
         stream.snapshot, self._sent_s[stream] = None, now_s()
-        body, taken_s = await asyncio.to_thread(_render, snapshot, request.format.side_px)
+        body, taken_s = await asyncio.to_thread(_render, snapshot, request.format.side_px, now_s() - snapshot.arrived_s)
         if body:
             with contextlib.suppress(DualplaneError):  # The publisher reports a broker's trouble.
                 await plane.publish(stream.tenant, request.keys, body, persistent=False)
         await asyncio.sleep(taken_s * (1 / _CORE_SHARE - 1))
 
 
-def _render(snapshot: Snapshot, side_px: int) -> tuple[bytes | None, float]:
+def _render(snapshot: Snapshot, side_px: int, age_s: float) -> tuple[bytes | None, float]:
     """The message, and the processor time that it took."""
     started_s, result, body = time.thread_time(), snapshot.result, None
     with contextlib.suppress(BadFrame):
@@ -83,6 +83,7 @@ def _render(snapshot: Snapshot, side_px: int) -> tuple[bytes | None, float]:
             height=result.height or 1,
             detections=without_embeddings(sorted(result.detections, key=lambda each: -each.score)[:MAX_BOXES]),
             classes=result.classes[:1],
+            age_s=age_s,
             image=thumbnail(snapshot.image, side_px),
         )
         body = encode(preview)

@@ -88,6 +88,16 @@ async def test_previews_flow_only_while_someone_watches_and_only_of_what_is_watc
     assert set(sent) == {("shop", "shop/cam")}
 
 
+async def test_each_new_viewer_gets_the_last_frame_without_waiting_for_another(local, cluster):
+    async with cluster.subscribe("cam") as results, cluster.publish("cam", model="colours", deadline=60) as stream:
+        await stream.send(IMAGES[0])
+        await take(results, 1)
+        for _ in range(2):
+            async with page(local) as socket:
+                await watch(socket, "default/cam")
+                assert (await next_preview(socket))[0]["seq"] == 0
+
+
 async def test_boxes_belong_to_their_own_frame_before_and_after_a_move(local, http, cluster, pushing):
     source = (await stream_status(cluster, "shop/cam")).worker
     async with page(local) as socket:

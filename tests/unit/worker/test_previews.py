@@ -44,11 +44,9 @@ def test_a_watch_for_one_tenant_names_no_stream_of_another():
     assert watches.requests(0) == {}
 
 
-def test_a_stream_keeps_a_picture_only_while_it_is_watched_and_only_the_newest_that_ran():
+def test_a_stream_keeps_only_its_newest_picture_that_ran_even_unwatched():
     buffer = deliver(buffer_of(), 0, 1, 2, 3)
-    assert (answer(buffer).image, buffer.stream.snapshot) == (None, None)
-    buffer.stream.watched = True
-    assert [answer(buffer, status).image for status in ("ok", "ok", "late")] == [None] * 3
+    assert [answer(buffer, status).image for status in ("ok", "ok", "ok", "late")] == [None] * 4
     assert buffer.stream.snapshot.result.seq == 2
 
 
@@ -58,7 +56,7 @@ async def test_the_worker_lets_go_of_a_stream_when_the_gateway_falls_silent(monk
 
     monkeypatch.setattr("dualplane.policy.streams.previews.WATCH_LEASE_S", 0.3)
     buffer, published = deliver(buffer_of(), 0), []
-    buffer.stream.snapshot = Snapshot(jpeg(), answer(buffer).outcomes[-1])
+    buffer.stream.snapshot = Snapshot(jpeg(), answer(buffer).outcomes[-1], 0.0)
     previewer = Previewer(
         {buffer.stream: SimpleNamespace(publisher=SimpleNamespace(plane=SimpleNamespace(publish=publish)))}
     )

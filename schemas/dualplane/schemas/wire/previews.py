@@ -46,5 +46,7 @@ class Preview(Message):
     """Of the frame, which the boxes refer to."""
     detections: list[Detection]
     classes: list[Classification]
+    age_s: float = 0.0
+    """How long ago the frame reached the worker."""
     image: StrictBytes = Field(repr=False)
     """A JPEG."""

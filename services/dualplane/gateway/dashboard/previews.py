@@ -119,6 +119,7 @@ class Viewer:
 class _Feed:
     readers: list[asyncio.Task[None]]
     wanted_s: float
+    declared: asyncio.Event
 
 
 class PreviewService:
@@ -158,7 +159,7 @@ class PreviewService:
         if (record := self._records.of(StreamRecord).get(preview.stream)) is None:
             return None
         header = preview.model_dump(exclude={"image"}) | record.spec.model_dump(include={"zones", "lines", "masks"})
-        text = json.dumps(header | {"age_s": round(now_s() - received.received_s, 1)}).encode()
+        text = json.dumps(header | {"age_s": round(preview.age_s + now_s() - received.received_s, 1)}).encode()
         return struct.pack("!I", len(text)) + text + preview.image
 
     async def reconcile(self) -> None:
@@ -169,7 +170,10 @@ class PreviewService:
         await asyncio.sleep(_DEBOUNCE_S)
         self.changed.clear()
         wanted = self._wanted()
+        new_tenants = wanted.keys() - self._feeds.keys()
         self._reconcile_feeds(set(wanted))
+        # A worker answers at once with its last frame, and that is lost if there is no queue yet.
+        await asyncio.gather(*(wait_for_any(self._feeds[each].declared, timeout_s=_RETRY_S) for each in new_tenants))
         for tenant in self._feeds:  # An empty watch ends the last one at once.
             key = preview_queue(tenant, self._nonce).binding
             watch = WatchPreviews(key=key, tenant=tenant, streams=wanted.get(tenant, {}))
@@ -186,9 +190,11 @@ class PreviewService:
 
     def _reconcile_feeds(self, tenants: set[str]) -> None:
         for tenant in tenants - self._feeds.keys():
-            queue = preview_queue(tenant, self._nonce)
-            reading = [_read_previews(queue, self._topology, plane, self._show) for plane in self._data.values()]
-            self._feeds[tenant] = _Feed([*map(self._spawn, reading)], now_s())
+            queue, declared = preview_queue(tenant, self._nonce), asyncio.Event()
+            reading = [
+                _read_previews(queue, self._topology, plane, self._show, declared) for plane in self._data.values()
+            ]
+            self._feeds[tenant] = _Feed([*map(self._spawn, reading)], now_s(), declared)
         for tenant, feed in list(self._feeds.items()):
             if tenant in tenants:
                 feed.wanted_s = now_s()
@@ -202,11 +208,14 @@ class PreviewService:
             viewer.offer(received)
 
 
-async def _read_previews(queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None]) -> None:
+async def _read_previews(
+    queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None], declared: asyncio.Event
+) -> None:
     """Of one tenant from one broker, through any outage, until it is cancelled."""
     while True:
         with contextlib.suppress(DualplaneError):  # The status reports a broker that is down.
             await topology.declare(queue)
+            declared.set()
             await _read_until_lost(queue, plane, show)
         await asyncio.sleep(_RETRY_S)
 

@@ -67,6 +67,7 @@ class Snapshot(NamedTuple):
 
     image: bytes
     result: Result
+    arrived_s: float
 
 
 @dataclass(eq=False, slots=True)
@@ -107,7 +108,7 @@ class ActiveStream:
         self.newest_run: str | None = None
         self.watched = False
         self.snapshot: Snapshot | None = None
-        """While it is watched: its newest frame that has not been previewed."""
+        """Its newest frame that has not been previewed. It is kept unwatched too, so a viewer need not wait for one."""
         self.takes_pictures = False
         self.last_image = last_image or LastImage()
 
@@ -161,7 +162,8 @@ class PendingDelivery:
     """This and the two above are passed on to the `OrderedFrame`."""
     stage_s: dict[str, float] = field(default_factory=dict)
     image: bytes | None = None
-    """Only while the stream is watched: kept until the result is final, and so has its track ids."""
+    """For a preview: kept until the result is final, and so has its track ids."""
+    image_arrived_s: float = 0.0
     own_image: bytes | None = None
     """The frame's image as it came, kept until it is known whether the frame has an event."""
 
@@ -235,8 +237,9 @@ class PendingFrame:
         stream, stats, size = self.stream, self.stream.stats, len(self.image)
         self.delivery.outcomes.append(result)
         self.delivery.done = True
-        if stream.watched and result.status == OK:
+        if result.status == OK:
             self.delivery.image = self.slow.preview if self.slow else self.image
+            self.delivery.image_arrived_s = self.arrived_s
         if stream.takes_pictures and result.status not in (BAD_FRAME, DROPPED):
             self.delivery.own_image = self.image
         if result.status != LATE:

@@ -93,8 +93,8 @@ class ResultQueue:
             self.unsaved += delivery.unsaved
             self.is_stale |= not (was_empty and self._stages.is_empty)
         delivery.own_image = None
-        if delivery.image and stream.watched and isinstance(result := delivery.outcomes[-1], Result):
-            stream.snapshot, delivery.image = Snapshot(delivery.image, result), None
+        if delivery.image and isinstance(result := delivery.outcomes[-1], Result):
+            stream.snapshot, delivery.image = Snapshot(delivery.image, result, delivery.image_arrived_s), None
         for stage, taken_s in delivery.stage_s.items():
             stream.stats.stage_total_s[stage] += taken_s
         self.unpublished.append(delivery)
