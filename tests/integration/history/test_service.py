@@ -168,7 +168,9 @@ async def test_a_wrong_site_file_erases_no_history(site):
             await site.apply(without_yard, prune=True, dry_run=dry_run)
     with pytest.raises(Refused, match="tenant yard would keep its events for less time"):
         await site.apply(SITE)
-    await site.apply(SITE.replace("yard: {}", "yard: {history: {events: 1y}}"), prune=True)  # Neither loses anything.
+    await site.apply(SITE.replace("yard: {}", "yard: {history: {events: 1y, max_size: 1TB}}"), prune=True)  # Safe.
+    with pytest.raises(Refused, match="default size"):
+        await site.apply(SITE.replace("yard: {}", "yard: {history: {events: 1y}}"))
     await site.stores([0], "*")
 
     await site.stop("history")

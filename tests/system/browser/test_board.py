@@ -121,7 +121,7 @@ def test_jobs_that_have_ended_stay_listed_with_their_id_result_and_reason(board,
     good = api.post("/v1/jobs", json={"name": "monday", "work": work}).raise_for_status().json()["id"]
     listed = board.locator("#ended-jobs li")
     expect(listed.filter(has_text="monday")).to_contain_text(re.compile(f"Succeeded.*ran for.*{good}"))
-    expect(board.locator("#outcomes")).to_contain_text(re.compile(r"Of these, \d+ were frames of jobs"))
+    expect(board.locator("#outcomes")).to_contain_text("Of these, 10 were frames of jobs")
 
     jobs = api.get("/v1/jobs").json()
     failed = {"id": "0badc0de", "name": "night", "state": "failed", "reason": "it ran out of memory", "exit_code": 137}

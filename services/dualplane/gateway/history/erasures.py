@@ -36,6 +36,9 @@ def erasures(steps: Iterable[Step], streams: Collection[str], now: float) -> Ite
         old, new = (
             each.spec.history if isinstance(each, TenantRecord) else Retention() for each in (step.old, step.new)
         )
+        if old.max_size and not new.max_size:
+            loss = f"tenant {name} would fall back to the default size of its history, and may lose the oldest"
+            yield Erasure(name, END_OF_TIME, loss, "give it a `history: {max_size: ...}` in the site file")
         for kind in _AGES:
             if (age_s := getattr(new, kind)) < getattr(old, kind):
                 loss = f"tenant {name} would keep its {kind} for less time than now, and lose the oldest"

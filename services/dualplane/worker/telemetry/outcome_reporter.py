@@ -57,6 +57,8 @@ class OutcomeReporter:
             self._queue(stream.tenant, self._of(stream.tenant).start(stream, wall_s()))
 
     def note_published(self, stream: ActiveStream, outcomes: Sequence[Result | Gap]) -> None:
+        if stream.is_video_job:  # The marker of its end is no frame.
+            outcomes = [each for each in outcomes if isinstance(each, Gap) or not each.meta.get("is_end")]
         if _is_reported(stream) and (tenant := self._of(stream.tenant)).add(stream, outcomes):
             self._queue(stream.tenant, tenant.cut(wall_s()))
 
