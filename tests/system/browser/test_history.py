@@ -42,15 +42,15 @@ SQUARE_AND_BOX = """(picture) => {
 
 
 class Walker:
-    """Sends a stream frames in which a square moves."""
+    """Sends a stream frames in which a square moves. They are 0.1 s apart however long the test takes between them."""
 
-    def __init__(self, stream):
+    def __init__(self, stream, ago_s):
         self._stream = stream
-        self._at = None
+        self._at = datetime.now().timestamp() - ago_s
 
     def walk(self, places):
         for x in places:
-            self._at = max(self._at or 0, datetime.now().timestamp() - 120) + 0.1
+            self._at += 0.1
             self._stream.send(square_jpeg(x, 40), captured_at=self._at)
 
 
@@ -63,7 +63,7 @@ def cluster(env, frames):
     with connect(env["DUALPLANE_URL"], env["DUALPLANE_TOKEN"]) as cluster:
         for name, walks in (("default/Entrée", WALKS), (f"shop/{MARKUP}", 1)):
             with cluster.publish(name) as stream:
-                Walker(stream).walk([*THERE, *BACK] * walks + [0] * 3)
+                Walker(stream, ago_s=120).walk([*THERE, *BACK] * walks + [0] * 3)
         yield cluster
     assert commands.run("apply", "-f", frames.parent / "site.yaml", "--prune", env=env).returncode == 0
 
@@ -76,9 +76,10 @@ def events(cluster, api):
         found = api.get("/v1/events", params={"stream": stream}).json().get("events", [])
         return len(found) == number and found
 
-    until(lambda: stored("shop/*", 4))
+    shops = until(lambda: stored("shop/*", 4))
     found = until(lambda: stored("Entrée", 4 * WALKS))
-    api.get(f"/v1/pictures/default/{found[0]['picture']}").raise_for_status()
+    for path in (f"shop/{shops[0]['picture']}", f"default/{found[0]['picture']}"):
+        until(lambda path=path: api.get(f"/v1/pictures/{path}").is_success)
     return found
 
 
@@ -164,7 +165,7 @@ def test_a_camera_shows_what_happens_as_it_happens(cluster, board):
     tile(board, "porch").click()
     expect(detail.locator("#detail-events")).to_contain_text("None yet")
     with cluster.publish("porch") as stream:
-        walker = Walker(stream)
+        walker = Walker(stream, ago_s=10)  # The page waits only for a recent event's picture.
         walker.walk(THERE)
         keep_walking([96], detail.locator("polygon.zone.occupied"))
         expect(detail.locator(".event b")).to_have_text(["Person entered step", "Person crossed sill, left to right"])
