@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dualplane.client.blocking import connect
+from dualplane.history.service import _NO_PICTURE, _NO_PICTURE_YET
 from dualplane.schemas.api.history import CountRow, Counts, DownSpell, StreamUptime, Uptime
 from tests.support import commands
 from tests.support.pages import PHONE, SITE_ZONE, log_in, tile, tolerate
@@ -296,6 +297,19 @@ def test_a_history_that_is_down_is_said_so_and_the_views_recover(events, board, 
     expect(view.locator(".event").first).to_be_visible()
     expect(view.get_by_role("alert")).to_have_count(0)
     tolerate(errors, "503")
+
+
+def test_a_picture_is_waited_for_while_the_history_catches_up(events, board, env, errors):
+    def open_refused(event, refusal, **how_often):
+        reply = {"status": 404, "json": {"error": refusal}}
+        board.route(f"**/{event['picture']}?*", lambda route: route.fulfill(**reply), **how_often)
+        board.goto(f"{env['DUALPLANE_URL']}/#/events/{event['id']}?label=car")  # No card behind it asks too.
+
+    open_refused(events[0], _NO_PICTURE_YET, times=1)
+    expect(board.locator("#event img")).to_be_visible()
+    open_refused(events[-1], _NO_PICTURE)
+    expect(board.locator("#event .note")).to_have_text("The picture is not kept")
+    tolerate(errors, "404")
 
 
 def test_a_tenant_sees_no_event_count_or_picture_of_another(events, page, env, api, errors):

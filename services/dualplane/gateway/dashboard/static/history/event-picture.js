@@ -6,6 +6,7 @@ import { GatewayError, clusterNow, token } from "../common/gateway.js";
 
 const AT_ONCE = 3; // A browser has six connections to a host, and the status needs one.
 const ON_ITS_WAY_S = 60; // A picture may reach the history after its event.
+const CATCHING_UP = "catching up"; // After an outage even an old one may, and the refusal then says so.
 const WAIT_S = 5;
 const TIMEOUT_MS = 30_000;
 const RETRY_MS = 3000;
@@ -51,8 +52,8 @@ export class EventPicture {
     try {
       const jpeg = await download(stream.split("/")[0], picture, mayYetCome ? WAIT_S : 0);
       if (!this.#isDropped) await this.#show(jpeg);
-    } catch ({ status }) {
-      const isGone = status === 403 || (status === 404 && !mayYetCome);
+    } catch ({ status, message }) {
+      const isGone = status === 403 || (status === 404 && !mayYetCome && !message.includes(CATCHING_UP));
       patch(this.#note, isGone ? "The picture is not kept" : "Waiting for the picture");
       if (!isGone) setTimeout(() => this.#retry(), RETRY_MS);
     }
@@ -79,7 +80,7 @@ async function download(tenant, id, waitS) {
     cache: "no-store", // It must not stay on this machine's disk after logging out.
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
-  if (!response.ok) throw new GatewayError(response.status, "there is no picture");
+  if (!response.ok) throw new GatewayError(response.status, await response.text());
   return response.blob();
 }
 
