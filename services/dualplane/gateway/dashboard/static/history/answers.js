@@ -1,8 +1,10 @@
 // How the history is asked, and what is said while it has no good answer.
 
 import { h } from "../common/dom.js";
-import { sentence } from "../common/format.js";
+import { duration, sentence } from "../common/format.js";
 import { quiet, withCode } from "../common/parts.js";
+
+const CURRENT_S = 15;
 
 /** Parameters that are empty are left out. */
 export const question = (route, parameters) =>
@@ -29,3 +31,10 @@ function failureNotice({ status, message }) {
 
 /** A large answer costs the history more, so it is asked for less often. */
 export const periodFor = (rows, leastS) => Math.max(leastS, (rows?.length ?? 0) / 100);
+
+/** For an answer that is so large that its "now" may be long ago. */
+export function ageNote(rows) {
+  const periodS = periodFor(rows, 0);
+  const words = `These figures are up to ${duration(periodS)} old. Choose fewer cameras for newer ones.`;
+  return periodS > CURRENT_S && h("p", { class: "notice warn" }, words);
+}

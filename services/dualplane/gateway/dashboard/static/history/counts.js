@@ -3,7 +3,7 @@
 import { byId, h, patch } from "../common/dom.js";
 import { Fetched } from "../common/fetched.js";
 import { byName, sum } from "../common/format.js";
-import { notice, periodFor, question } from "./answers.js";
+import { ageNote, notice, periodFor, question } from "./answers.js";
 import { countCard, timeSlots } from "./count-card.js";
 import { Filters } from "./filters.js";
 import { paged } from "./paging.js";
@@ -55,7 +55,7 @@ export class CountsView {
     const { answer } = this.#fetched;
     patch(
       this.#body,
-      h("div", { class: "view-head" }, answer && legend(answer), notice(this.#fetched)),
+      h("div", { class: "view-head" }, answer && [legend(answer), ageNote(answer.rows)], notice(this.#fetched)),
       answer && this.#cards(answer),
     );
   }

@@ -6,7 +6,7 @@ import { byId, h, patch, svg } from "../common/dom.js";
 import { Fetched } from "../common/fetched.js";
 import { byName, count, counted, sentence, shortName, timeSpan } from "../common/format.js";
 import { quiet, row, state, withCode } from "../common/parts.js";
-import { notice, periodFor, question } from "./answers.js";
+import { ageNote, notice, periodFor, question } from "./answers.js";
 import { Filters } from "./filters.js";
 import { paged } from "./paging.js";
 import { dayAndTime, datesIn, dayOf, minuteOf, secondOf, unixS } from "./site-time.js";
@@ -51,15 +51,14 @@ export class UptimeView {
       "stream",
       streams.map((stream) => stream.name),
     );
-    const spells = this.#fetched.answer?.streams.flatMap((stream) => stream.spells);
-    this.#fetched.keep(this.#path, periodFor(spells, PERIOD_S));
+    this.#fetched.keep(this.#path, periodFor(spellsOf(this.#fetched.answer), PERIOD_S));
   }
 
   #render() {
     const { answer } = this.#fetched;
     patch(
       this.#body,
-      h("div", { class: "view-head" }, answer && legend(answer), notice(this.#fetched)),
+      h("div", { class: "view-head" }, answer && [legend(answer), ageNote(spellsOf(answer))], notice(this.#fetched)),
       answer && this.#cameras(answer),
     );
   }
@@ -82,6 +81,8 @@ export class UptimeView {
     ];
   }
 }
+
+const spellsOf = (answer) => answer?.streams.flatMap((stream) => stream.spells);
 
 const causeWords = (cause) => CAUSES[cause] ?? sentence(cause);
 
