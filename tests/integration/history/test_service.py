@@ -76,8 +76,12 @@ async def test_nothing_is_lost_while_the_service_or_its_database_is_down(brokers
         await site.topology.delete(history_queue("shop", "events"))
         await site.has_problem("history of tenant shop: RabbitMQ lost its queues")
         await site.start("history")
-        await site.emit(eventful(60))
-        await site.stores(range(61))
+
+        async def stores_again():  # A repair that met the deletion halfway has reported it, and the next mends it.
+            await site.emit(eventful(60))
+            return await site.stored("shop/*") == list(range(61))
+
+        await eventually(stores_again)
 
 
 @pytest.mark.slow

@@ -53,14 +53,16 @@ def test_the_first_camera_gives_events_a_dashboard_an_alarm_with_a_picture_and_c
 
     special = NO_DEMO | {"dualplane up": not_run("the README's cluster serves both pages"), RECEIVER: receive_an_alarm}
     with walking_camera() as camera:
-        printed = reader.follow("docs/guides/first-camera.md", camera | {"9000": str(free_port())}, special)
+        ours = camera | {"9000": str(free_port()), "counts --stream gate": "counts --stream gate --since 1h"}
+        printed = reader.follow("docs/guides/first-camera.md", ours, special)  # Not `today`, which may just have begun.
 
     assert " works: " in output_of(printed, "dualplane camera probe")
     assert "add stream default/gate" in output_of(printed, "dualplane apply")
     assert "default/gate" in printed["dualplane status"]
     assert "default/gate" not in printed["dualplane status --problems"]
     assert "worker-" in printed["dualplane explain gate"]
-    assert simplejpeg.decode_jpeg(printed[RECEIVER])[80:].max() > 200  # The white square is in the lower half.
+    picture = simplejpeg.decode_jpeg(printed[RECEIVER])
+    assert picture[len(picture) // 2 :].max() > 200  # The white square is in the lower half.
     assert re.search(r"(?m)^[\d-]+ \d\d:00 +[1-9]", output_of(printed, "dualplane counts"))
     link = urlsplit(output_of(printed, "echo").strip())
     with httpx.Client(base_url=f"http://{link.netloc}", trust_env=False) as browser:

@@ -141,6 +141,7 @@ def test_idle_stalled_dead_and_old_are_said_with_their_times(board, api):
     expect(board.locator("#summary")).to_contain_text("Cameras running well1of 3")
     expect(board.locator("#problems")).to_contain_text(re.compile(r"Since .*, 3 days ago"))
     board.get_by_role("button", name="Forget lost").click()
+    board.get_by_role("alertdialog").get_by_role("button", name="Forget worker").click()
     assert until(lambda: board.wait_for_timeout(20) or forgotten) == ["DELETE"]
 
     status |= {"stale_since": now - 7200, "problems": []}

@@ -52,6 +52,9 @@ class CountQuery(HistoryQuery):
     labels: tuple[str, ...] = ()
     total: bool = False
     """Add up the zones and lines of one name over all the streams."""
+    offset: int = 0
+    limit: int | None = None
+    """Both count zones and lines, and not their rows."""
 
 
 class OutcomeQuery(HistoryQuery):
@@ -132,6 +135,8 @@ class Counts(HistoryAnswer):
     by: Literal["hour", "day"]
     rows: list[CountRow]
     occupancy: list[ZoneOccupancy] = []
+    regions: int = 0
+    """How many zones and lines have counts in the period, with those that `offset` and `limit` leave out."""
 
 
 class DownSpell(Value):

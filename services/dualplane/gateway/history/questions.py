@@ -89,6 +89,10 @@ class CountQuestion(FilteredQuestion):
     by: Literal["hour", "day"] = "hour"
     total: bool = False
     """Add up the zones and lines of one name over all the streams."""
+    offset: Annotated[int, Field(ge=0, le=10**9)] = 0
+    """Leave out the first so many zones and lines, in the order of their streams and names."""
+    limit: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    """At most so many zones and lines. By default, all."""
 
 
 class OutcomeQuestion(Question):

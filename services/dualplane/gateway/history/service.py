@@ -77,6 +77,8 @@ class HistoryReader:
             lines=tuple(question.line),
             labels=tuple(question.label),
             total=question.total,
+            offset=question.offset,
+            limit=question.limit,
         )
         return await self._ask("counts", query, caller)
 

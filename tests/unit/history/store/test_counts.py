@@ -249,3 +249,12 @@ def test_a_stream_that_is_made_again_starts_with_empty_zones(site, labels):
     found = counts(site, zones=["hall"], labels=labels)
     assert columns(found, "mean_occupancy", "left") == [(1, 0), (0, 0), (0, 0)]
     assert found.occupancy[0].objects == 0
+
+
+def test_a_page_has_some_of_the_zones_and_lines_whole(site):
+    site.note_streams({YARD: stream_spec()}, (), "UTC", MIDNIGHT - DAY)
+    whole = counts(site)
+    pages = [counts(site, offset=offset, limit=1) for offset in range(whole.regions + 1)]
+    assert [len(page.rows) for page in pages] == [3] * whole.regions + [0]
+    assert {page.regions for page in pages} == {len(whole.rows) // 3}
+    assert {row for page in pages for row in page.rows} == set(whole.rows)

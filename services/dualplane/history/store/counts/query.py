@@ -71,7 +71,10 @@ def find_counts(
     if not len(times):
         return answer
     found = {region: each for region, each in found.items() if _has_rows(connection, each, times[0], times[-1])}
-    _check_size(len({_key(region, query) for region in found}) * (len(times) - 1), query)
+    keys = sorted({_key(region, query) for region in found})
+    page = set(keys[query.offset :][: query.limit])
+    found = {region: each for region, each in found.items() if _key(region, query) in page}
+    _check_size(len(page) * (len(times) - 1), query)
 
     since, until = float(times[0]), min(float(times[-1]), now)
     periods = periods_between(since, until)
@@ -91,7 +94,7 @@ def find_counts(
 
     starts = [local_time(time, zone) for time in times[:-1].tolist()]
     by_period = zip(*(count_rows(starts, *key, totals[key]) for key in sorted(totals)), strict=True)
-    return answer.model_copy(update={"rows": list(itertools.chain.from_iterable(by_period))})
+    return answer.model_copy(update={"rows": list(itertools.chain.from_iterable(by_period)), "regions": len(keys)})
 
 
 def _key(region: Region, query: CountQuery) -> tuple[str | None, str, str]:

@@ -82,7 +82,7 @@ export class Board {
     if (this.#wanted === null) this.#detail.close();
     else if (this.#wanted && this.#wanted !== this.#openPicture?.stream) this.#detail.open(this.#wanted);
     this.#wanted = undefined;
-    this.#activity?.update(this.#openPicture);
+    this.#activity?.update(this.#openPicture, this.#status?.streams ?? []);
   }
 
   get #openPicture() {

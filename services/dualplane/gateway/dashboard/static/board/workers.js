@@ -4,6 +4,7 @@ import { byId, h, patch } from "../common/dom.js";
 import { counted, gibibytes, megabits, percent, sentence, shortName } from "../common/format.js";
 import { EDIT_TIMEOUT_S, call } from "../common/gateway.js";
 import { folded, heading, loadMeter, quiet, row, state } from "../common/parts.js";
+import { ask } from "../editing/question.js";
 
 const SHOWN = 6;
 const STREAMS_SHOWN = 6;
@@ -39,7 +40,8 @@ export class WorkersPanel {
 
   #item(worker) {
     const button = (verb) => {
-      const onclick = (event) => event.detail <= 1 && this.#press(worker.name, verb);
+      const act = () => (verb === "Forget" ? this.#askToForget(worker.name) : this.#press(worker.name, verb));
+      const onclick = (event) => event.detail <= 1 && act();
       const aria = { "aria-label": `${verb} ${worker.name}`, "aria-disabled": this.#isResting && "true" };
       return h("button", { class: "small", ...aria, onclick }, verb);
     };
@@ -63,6 +65,12 @@ export class WorkersPanel {
       h("div", { class: "quiet" }, worker.devices.map(device), worker.lanes.map(lane)),
       streamChips(worker, this.#streams.get(worker.name) ?? [], this.#actions),
     );
+  }
+
+  #askToForget(worker) {
+    if (this.#isResting) return;
+    const text = "It is no longer missed. If it comes back, it joins again.";
+    ask({ title: `Forget ${worker}?`, text, verb: "Forget worker", action: () => this.#press(worker, "Forget") });
   }
 
   async #press(worker, verb) {

@@ -4,7 +4,7 @@ import { href } from "../common/address.js";
 import { byId, h, patch } from "../common/dom.js";
 import { Fetched } from "../common/fetched.js";
 import { quiet, row } from "../common/parts.js";
-import { notice, question } from "./answers.js";
+import { isWatched, notice, question } from "./answers.js";
 import { EventList } from "./event-list.js";
 
 const SHOWN = 4;
@@ -16,14 +16,16 @@ export class Activity {
   #list = new EventList();
   #head = h("div", {});
   #picture = null;
+  #isWatched = false;
 
   constructor() {
     byId("detail-events").append(this.#head, this.#list.element);
   }
 
   /** `picture` is that of the open camera, if there is one. */
-  update(picture) {
+  update(picture, streams) {
     const stream = picture?.stream;
+    this.#isWatched = streams.some((each) => each.name === stream && isWatched(each));
     this.#picture = picture;
     this.#events.keep(stream ? question("events", { stream, limit: SHOWN }) : null, PERIOD_S);
     this.#counts.keep(stream ? question("counts", { stream, by: "day" }) : null, PERIOD_S);
@@ -50,18 +52,19 @@ export class Activity {
       notice(this.#events),
       events?.length === 0 && quiet("None yet. They come from this camera's zones and lines."),
     );
-    this.#picture.showActivity(activity(this.#counts.answer));
+    this.#picture.showActivity(activity(this.#counts.answer, this.#isWatched));
   }
 }
 
 /** The site's time zone, if the other times in the details, which are the browser's, are in another. */
 const otherZone = (answer) => answer?.timezone !== Intl.DateTimeFormat().resolvedOptions().timeZone && answer?.timezone;
 
-function activity(counts) {
+function activity(counts, isCurrent) {
   if (!counts) return {};
   const lines = counts.rows.filter((each) => each.line !== null && each.left_to_right !== null);
+  const occupancy = isCurrent && !counts.behind ? counts.occupancy : [];
   return {
-    occupied: counts.behind ? {} : Object.fromEntries(counts.occupancy.map(({ zone, objects }) => [zone, objects])),
+    occupied: Object.fromEntries(occupancy.map(({ zone, objects }) => [zone, objects])),
     crossings: Object.fromEntries(lines.map((each) => [each.line, each])),
   };
 }

@@ -10,6 +10,9 @@ const CURRENT_S = 15;
 export const question = (route, parameters) =>
   `v1/${route}?${new URLSearchParams(Object.entries(parameters).filter(([, value]) => value))}`;
 
+/** Whether a stream's frames are looked at now. If not, nobody knows who is in its zones. */
+export const isWatched = ({ state, camera }) => state === "running" && (camera ?? "online") === "online";
+
 /** Of a `Fetched`. Null if its answer is whole. */
 export function notice({ answer, failure }) {
   if (failure) return failureNotice(failure);

@@ -3,10 +3,10 @@
 import { byId, h, patch } from "../common/dom.js";
 import { Fetched } from "../common/fetched.js";
 import { byName, sum } from "../common/format.js";
-import { ageNote, notice, periodFor, question } from "./answers.js";
+import { ageNote, isWatched, notice, periodFor, question } from "./answers.js";
 import { countCard, timeSlots } from "./count-card.js";
 import { Filters } from "./filters.js";
-import { paged } from "./paging.js";
+import { offsetOf, pager } from "./paging.js";
 
 const PAGE_CARDS = 8;
 const PERIOD_S = 5;
@@ -35,14 +35,14 @@ export class CountsView {
     this.#filters = place?.filters ?? {};
     const { stream, since, until, zone, line, label, total } = this.#filters;
     const by = this.#filters.by ?? (BY_DAY.includes(since) ? "day" : "hour");
-    this.#path = place && question("counts", { stream, since, until, by, zone, line, label, total });
+    const page = { offset: offsetOf(this.#filters, PAGE_CARDS), limit: PAGE_CARDS };
+    this.#path = place && question("counts", { stream, since, until, by, zone, line, label, total, ...page });
     this.#form.show(this.#filters, { by });
     this.#fetched.keep(this.#path, PERIOD_S);
     this.#render();
   }
 
   update({ streams }) {
-    const isWatched = ({ state, camera }) => state === "running" && (camera ?? "online") === "online";
     this.#watched = new Set(streams.filter(isWatched).map((stream) => stream.name));
     this.#form.suggest(
       "stream",
@@ -65,8 +65,9 @@ export class CountsView {
     const groups = Map.groupBy(answer.rows, ({ stream, zone, line }) =>
       [stream, zone ?? line, zone === null].join("\n"),
     );
-    if (!groups.size)
-      return h("p", { class: "empty" }, "Nothing was counted then. Counts come from a camera's zones and lines.");
+    const links = pager(answer.regions, PAGE_CARDS, { view: "counts", filters });
+    const nothing = "Nothing was counted then. Counts come from a camera's zones and lines.";
+    if (!groups.size) return links || h("p", { class: "empty" }, nothing);
     const ordered = [...groups.keys()].sort(byName).map((key) => groups.get(key));
     for (const name of ["zone", "line"])
       this.#form.suggest(
@@ -74,10 +75,9 @@ export class CountsView {
         ordered.map(([first]) => first[name]),
       );
     const slots = timeSlots(answer);
-    const [shown, pager] = paged(ordered, PAGE_CARDS, { view: "counts", filters });
     const occupancy = answer.behind ? [] : answer.occupancy.filter((each) => this.#watched.has(each.stream));
     const card = (rows) => countCard(rows, slots, insideNow(rows[0], occupancy), filters);
-    return [h("ul", { class: "view" }, shown.map(card)), pager];
+    return [h("ul", { class: "view" }, ordered.map(card)), links];
   }
 }
 

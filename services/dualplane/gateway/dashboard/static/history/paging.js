@@ -4,19 +4,25 @@ import { href } from "../common/address.js";
 import { h } from "../common/dom.js";
 import { count } from "../common/format.js";
 
+const askedPage = (filters) => Math.max(parseInt(filters.page) || 1, 1);
+
+/** How many items come before the page that `filters` names. */
+export const offsetOf = (filters, size) => (askedPage(filters) - 1) * size;
+
 /** The items of the page that `place` names, and the links to the others. */
 export function paged(items, size, place) {
-  const pages = Math.max(Math.ceil(items.length / size), 1);
-  const page = Math.min(Math.max(parseInt(place.filters.page) || 1, 1), pages);
-  const first = (page - 1) * size;
-  const shown = items.slice(first, first + size);
+  const page = Math.min(askedPage(place.filters), Math.max(Math.ceil(items.length / size), 1));
+  return [items.slice((page - 1) * size, page * size), pager(items.length, size, place, page)];
+}
+
+/** The links to the pages before and after, in a list of `total` items. */
+export function pager(total, size, place, page = askedPage(place.filters)) {
+  const pages = Math.ceil(total / size);
   const step = (word, to) =>
     to >= 1 &&
     to <= pages &&
     h("a", { class: "button", href: href({ ...place, filters: { ...place.filters, page: to } }) }, word);
-  const position = h("span", {}, `${first + 1}–${first + shown.length} of ${count(items.length)}`);
-  return [
-    shown,
-    pages > 1 && h("div", { class: "pager" }, step("Previous", page - 1), position, step("Next", page + 1)),
-  ];
+  const range = page <= pages && `${(page - 1) * size + 1}–${Math.min(page * size, total)} of ${count(total)}`;
+  const links = [step("Previous", Math.min(page - 1, pages)), h("span", {}, range), step("Next", page + 1)];
+  return total > 0 && Math.max(page, pages) > 1 && h("div", { class: "pager" }, links);
 }
