@@ -81,6 +81,8 @@ async def test_outputs(reader):
         printed = await asyncio.to_thread(reader.follow, "docs/guides/outputs.md", ours)
         await eventually(lambda: receiver.requests)
     assert "default/bus" in printed["dualplane output list"]
+    for file, output in {"night.yaml": "night", "pictures.yaml": "home"}.items():
+        assert f"output default/{output}" in reader.type(f"dualplane apply --dry-run -f {file}")
 
     [shown] = (json.loads(block) for language, block in blocks_of("docs/guides/outputs.md") if language == "json")
     assert set(receiver.bodies[0]) == set(shown)
