@@ -98,9 +98,9 @@ class Wiring:
         self.dry_runs = DryRunService(settings.name, control, records, membership, replacements)
         keys = Keys.of("gateway", settings)
         self.history = HistoryReader(HistoryClient(settings, keys), keys, records)
-        kept_history = self.history if settings.keep_history else None
+        check_erasures = self.history.check_nothing_is_erased if settings.keep_history else None
         self.site = SiteService(
-            writer, membership, models, replacements, self.dry_runs, self.broker_users, kept_history
+            writer, membership, models, replacements, self.dry_runs, self.broker_users, check_erasures
         )
         self.tokens = TokenService(writer, topology, self.authenticator, self.broker_users, self.admin_token)
         self.streams = StreamService(writer, models, replacements, membership, data)

@@ -1,5 +1,6 @@
 """What is asked of the history, and its answers. Times are Unix times unless they are dates."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Final, Literal
 
 from pydantic import AwareDatetime, Field
@@ -7,6 +8,7 @@ from pydantic import AwareDatetime, Field
 from dualplane.schemas.codec import Value
 from dualplane.schemas.wire.results import Event
 
+END_OF_TIME: Final = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 MAX_EVENTS_A_PAGE: Final = 1000
 MAX_ROWS: Final = 50_000
 """A question for counts, uptime or outcomes that would have more is refused."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Literal
 
-from dualplane.gateway.history.typed_times import END_OF_TIME, ClockTime, Days, Moment, TypedTime, midnight, read_time
+from dualplane.gateway.history.typed_times import ClockTime, Days, Moment, TypedTime, midnight, read_time
+from dualplane.schemas.api.history import END_OF_TIME
 from dualplane.schemas.errors import InvalidInput
 
 _INSTANT_S = 0.001

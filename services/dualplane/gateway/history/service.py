@@ -9,7 +9,6 @@ from typing import Any, Literal
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.auth.tenant_wording import request_error
 from dualplane.gateway.history.cursors import PageCursor, read_cursor, write_cursor
-from dualplane.gateway.history.erasures import Erasure
 from dualplane.gateway.history.periods import read_period
 from dualplane.gateway.history.questions import (
     CountQuestion,
@@ -17,13 +16,21 @@ from dualplane.gateway.history.questions import (
     OutcomeQuestion,
     Question,
 )
-from dualplane.gateway.history.typed_times import END_OF_TIME
+from dualplane.gateway.state.erasures import Erasure
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.http.budget import Budget
 from dualplane.runtime.http.history import HistoryClient
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.history import CountQuery, EventPage, EventQuery, HistoryQuery, OutcomeQuery, Uptime
+from dualplane.schemas.api.history import (
+    END_OF_TIME,
+    CountQuery,
+    EventPage,
+    EventQuery,
+    HistoryQuery,
+    OutcomeQuery,
+    Uptime,
+)
 from dualplane.schemas.api.picture_links import signature
 from dualplane.schemas.errors import DualplaneError, Forbidden, InvalidInput, NotFound, Refused, Unavailable, suggest
 from dualplane.schemas.local_times import time_zone

@@ -3,11 +3,10 @@
 import calendar
 import re
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
 
+from dualplane.schemas.api.history import END_OF_TIME
 from dualplane.schemas.units import DAY_S
-
-END_OF_TIME = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 
 _FORMS = "write one such as 03:10, yesterday, 2026-05-04, '2026-05-04 03:10', 2026-05-04T03:10+02:00 or 2h"
 _MAX_CHARACTERS = 80

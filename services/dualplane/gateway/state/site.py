@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.broker_users import BrokerUsers
-from dualplane.gateway.history.erasures import erasures
-from dualplane.gateway.history.service import HistoryReader
 from dualplane.gateway.state import site_plan
+from dualplane.gateway.state.erasures import Erasure, erasures
 from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.replacements import ReplacementService, records_after, refusal
 from dualplane.gateway.state.site_timezone import timezone_notes
@@ -102,8 +102,8 @@ class SiteService:
     _replacements: ReplacementService
     _dry_runs: DryRunService
     _users: BrokerUsers
-    _history: HistoryReader | None
-    """None if the cluster keeps none."""
+    _check_erasures: Callable[[Iterable[Erasure]], Awaitable[None]] | None
+    """None if the cluster keeps no history."""
 
     async def apply(self, site: Site, *, dry_run: bool, prune: bool, erase_history: bool = False) -> Applied:
         records = self._writer.records
@@ -119,8 +119,8 @@ class SiteService:
             site_plan.check_schedules(steps, records)
             of_timezone = timezone_notes(records, site.timezone)
             site_plan.check_guarantees(steps, records, self._membership)
-            if self._history and not erase_history:
-                await self._history.check_nothing_is_erased(erasures(steps, records.of(StreamRecord), wall_s()))
+            if self._check_erasures and not erase_history:
+                await self._check_erasures(erasures(steps, records.of(StreamRecord), wall_s()))
             await self._writer.check_nothing_is_lost(steps)
             if not dry_run:
                 await self._replacements.admit(steps)

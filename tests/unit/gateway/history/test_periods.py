@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from dualplane.gateway.history.periods import read_period
-from dualplane.gateway.history.typed_times import END_OF_TIME
+from dualplane.schemas.api.history import END_OF_TIME
 from dualplane.schemas.errors import InvalidInput
 
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from dualplane.gateway.history.typed_times import END_OF_TIME
 from dualplane.gateway.state.site_plan import Step
+from dualplane.schemas.api.history import END_OF_TIME
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.site.spec import Retention
