@@ -147,13 +147,13 @@ def test_events_are_filtered_by_zone_line_label_and_time(events, board, errors):
     type_into(view, "Label", "person")
     expect_cards(view, events[:24])
 
-    view.get_by_label("Time").select_option("From and to")
+    view.get_by_label("Time", exact=True).select_option("From and to")
     type_into(view, "To", "2020-01-01T03:10")
     expect(view).to_contain_text("No event matches these filters")
     type_into(view, "From", "2020-01-02T03:10")
     expect(view.get_by_role("alert")).to_contain_text("swap them")
     tolerate(errors, "400")
-    view.get_by_label("Time").select_option("Last hour")
+    view.get_by_label("Time", exact=True).select_option("Last hour")
     expect_cards(view, events[:24])
 
 
@@ -193,7 +193,7 @@ def test_a_camera_shows_what_happens_as_it_happens(cluster, board):
 def test_counts_and_uptime_come_from_the_history_and_a_count_leads_to_its_events(events, board):
     view = open_view(board, "Counts")
     type_into(view, "Camera", "Entrée")
-    view.get_by_label("Time").select_option("Last 24 hours")
+    view.get_by_label("Time", exact=True).select_option("Last 24 hours")
     line, zone = (view.locator(".counted").filter(has_text=f"{name} of Entrée") for name in ("line", "zone"))
     expect(line.locator(".totals")).to_contain_text(f"Left to right{WALKS}Right to left{WALKS}")
     expect(zone.locator(".totals")).to_contain_text(re.compile(f"Entered{WALKS}Inside now.Most inside1"))
@@ -207,7 +207,7 @@ def test_counts_and_uptime_come_from_the_history_and_a_count_leads_to_its_events
     board.go_back()
     view = open_view(board, "Uptime")
     expect(view.locator(".uptime")).to_have_text([re.compile(r"Entrée.*% up")])
-    expect(view.get_by_label("Time")).to_have_value("Last 24 hours")
+    expect(view.get_by_label("Time", exact=True)).to_have_value("Last 24 hours")
 
 
 def at(hours):
